@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use gres_mapper::internal::{Binding, Outcome, Record};
+use gres_mapper::internal::{Binding, Outcome, Record, leftovers};
 use gres_mapper::{Error, Mode, Request};
 use node_probe::Probe;
 
@@ -12,30 +12,35 @@ use crate::args::Exec;
 use crate::machine::NO_GPU;
 use crate::output::warn;
 use crate::process::Process;
+use crate::{rendezvous, sigpipe};
 
 pub fn run(options: &Exec) -> ExitCode {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]);
-    if options.remap.mode != Mode::Off {
-        let process = Process::new();
-        let outcome =
-            map(&process, options.remap).unwrap_or_else(|error| Outcome::new(options.remap, &process.env, Err(error)));
-        if let Some(failure) = outcome.failure {
-            warn(&failure);
-            return ExitCode::FAILURE;
-        }
-        outcome.warnings.iter().filter(|_| process.local_rank() == 0).for_each(|warning| warn(warning));
-        if let Some(report) = outcome.report {
-            let task = process.env.get("SLURM_PROCID").filter(|_| process.worker.is_none());
-            warn(&format!("task {}: {report}", task.map_or(process.local_rank().to_string(), str::to_owned)));
-        }
-        for change in outcome.changes {
-            match change.value {
-                Some(value) => command.env(change.name, value),
-                None => command.env_remove(change.name),
-            };
-        }
+    let process = Process::new();
+    let outcome = match options.remap.mode {
+        Mode::Off => Outcome { changes: leftovers(&process.env), ..Outcome::default() },
+        _ => map(&process, options.remap).unwrap_or_else(|error| Outcome::new(options.remap, &process.env, Err(error))),
+    };
+    if let Some(failure) = outcome.failure {
+        warn(&failure);
+        return ExitCode::FAILURE;
     }
+    if !outcome.warnings.is_empty() {
+        let say = || outcome.warnings.iter().for_each(|warning| warn(warning));
+        rendezvous::say_once(&process.env, process.local_size(), &outcome.warnings, say);
+    }
+    if let Some(report) = outcome.report {
+        let task = process.env.get("SLURM_PROCID").filter(|_| process.worker.is_none());
+        warn(&format!("task {}: {report}", task.map_or(process.local_rank().to_string(), str::to_owned)));
+    }
+    for change in outcome.changes {
+        match change.value {
+            Some(value) => command.env(change.name, value),
+            None => command.env_remove(change.name),
+        };
+    }
+    sigpipe::pass_on(&mut command);
     let error = command.exec();
     warn(&format!("cannot run {}: {error}", options.program[0].to_string_lossy()));
     ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 })
@@ -45,10 +50,14 @@ fn map(process: &Process, request: Request) -> Result<Outcome, Error> {
     if process.own_record().is_some_and(|record| record.request == request) {
         return Ok(Outcome::default());
     }
-    let mut here = process.surroundings()?;
+    let mut here = process.surroundings_in_reach()?;
     if here.node.gpus.is_empty() {
         let wants_none = process.slurm.is_some() && process.env.get("SLURM_GPUS_ON_NODE").is_none();
-        return if wants_none { Ok(Outcome::default()) } else { Err(Error::new(NO_GPU)) };
+        return if wants_none {
+            Ok(Outcome { changes: leftovers(&process.env), ..Outcome::default() })
+        } else {
+            Err(Error::new(NO_GPU))
+        };
     }
     if request.needs_topology() || Binding::of_task(&process.env) == Binding::Closest {
         Probe::default().add_topology(&mut here.node);

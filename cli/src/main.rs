@@ -1,6 +1,6 @@
 //! The `gpu-remap` command.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod check;
@@ -16,8 +16,11 @@ mod machine;
 mod manual;
 mod output;
 mod process;
+mod rendezvous;
 mod runtime;
 mod show;
+#[allow(unsafe_code)]
+mod sigpipe;
 mod snapshot;
 mod tree;
 

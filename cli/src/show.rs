@@ -6,7 +6,7 @@ use crate::args::Show;
 use crate::inventory::{Inventory, Row, State};
 use crate::machine::{self, NO_GPU};
 use crate::output::{Page, Tone, cell, print_json};
-use crate::process::Process;
+use crate::process::{NO_PLUGIN, Process};
 use crate::{Verdict, tree};
 
 pub fn run(options: &Show) -> Verdict {
@@ -24,6 +24,9 @@ pub fn run(options: &Show) -> Verdict {
     notes.extend(inventory.doubt.iter().map(|doubt| format!("cannot tell which GPUs it should have: {doubt}")));
     if !inventory.in_order {
         notes.push("CUDA puts the fastest model first; export CUDA_DEVICE_ORDER=PCI_BUS_ID for this order".to_owned());
+    }
+    if process.lacks_plugin() {
+        notes.push(format!("{NO_PLUGIN}; ask an administrator to run 'gpu-remap check' here"));
     }
     let fine = inventory.rows.iter().all(|row| row.state == State::Visible);
     if !fine && process.slurm.is_some() && process.record.is_none() {

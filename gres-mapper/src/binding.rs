@@ -1,6 +1,7 @@
 //! How Slurm was asked to bind GPUs to tasks.
 
 use crate::Environment;
+use crate::environment::is_of_a_component;
 use crate::numbers::digits_in;
 
 /// The part of a `--tres-bind` value that governs the step's GPUs.
@@ -49,18 +50,23 @@ impl Binding {
 /// How many GPUs each task asked for, from the variables that `srun` exports.
 pub fn gpus_per_task(env: &Environment) -> Option<usize> {
     // In a heterogeneous step the plain variables may be another component's.
-    if env.get("SLURM_TRES_BIND_HET_GROUP_0").or(env.get("SLURM_TRES_PER_TASK_HET_GROUP_0")).is_some() {
+    if env.get("SLURM_HET_SIZE").is_some() || env.iter().any(|(name, _)| is_of_a_component(name)) {
         return None;
     }
-    if let Binding::Count(count) = Binding::parse(env.get("SLURM_TRES_BIND").unwrap_or(""), false) {
-        return Some(count);
+    let tres_bind = env.get("SLURM_TRES_BIND").unwrap_or("");
+    let per_task = env.get("SLURM_TRES_PER_TASK").and_then(gpus_in_tres_per_task);
+    match Binding::parse(tres_bind, false) {
+        // Where the two differ, the binding is most likely the job's, and the count the step's own.
+        Binding::Count(count) if tres_bind.contains("per_task:") => per_task.or(Some(count)),
+        Binding::Count(count) => Some(count),
+        _ if env.get("SLURM_NTASKS_PER_GPU").or(env.get("SLURM_NTASKS_PER_TRES")).is_some() => Some(1),
+        _ => per_task,
     }
-    if env.get("SLURM_NTASKS_PER_GPU").or(env.get("SLURM_NTASKS_PER_TRES")).is_some() {
-        return Some(1);
-    }
-    // Items read "gres/gpu=2", "gres/gpu:a100=2" or, before 24.05, "gres/gpu:2".
-    let items = env.get("SLURM_TRES_PER_TASK")?.split(',');
-    let gpus = items.filter_map(|item| item.strip_prefix("gres/gpu").or(item.strip_prefix("gres:gpu")));
+}
+
+/// Counts the GPUs in items such as `gres/gpu=2`, `gres/gpu:a100=2` or, before 24.05, `gres/gpu:2`.
+pub(crate) fn gpus_in_tres_per_task(items: &str) -> Option<usize> {
+    let gpus = items.split(',').filter_map(|item| item.strip_prefix("gres/gpu").or(item.strip_prefix("gres:gpu")));
     let counts = gpus.filter(|rest| rest.starts_with([':', '=']));
     let total = counts.filter_map(|rest| digits_in(rest.rsplit([':', '=']).next()?, 10)).fold(0, u32::saturating_add);
     (total > 0).then_some(total as usize)

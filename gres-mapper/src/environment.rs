@@ -4,18 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::Selector;
-use crate::inheritance::{CONTAINER_PREFIXES, OWN_VARIABLES};
+use crate::containers;
+use crate::undo::OWN_VARIABLES;
 
 /// Whether the mapper ever reads or writes this variable. The plugin copies no other.
 pub fn is_relevant(name: &str) -> bool {
     const OTHERS: &[&str] = &[
         "CUDA_DEVICE_ORDER",
         "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
         "MV2_IBA_HCA",
+        "MVP_IBA_HCA",
         "SLURMD_NODENAME",
         "SLURMD_TRES_BIND",
         "SLURM_GPUS_ON_NODE",
         "SLURM_GPU_REMAP_LAUNCH",
+        "SLURM_HET_SIZE",
         "SLURM_JOB_GPUS",
         "SLURM_JOB_ID",
         "SLURM_NTASKS_PER_GPU",
@@ -25,14 +29,20 @@ pub fn is_relevant(name: &str) -> bool {
         "SLURM_STEP_GPUS",
         "SLURM_STEP_ID",
         "SLURM_TRES_BIND",
-        "SLURM_TRES_BIND_HET_GROUP_0",
         "SLURM_TRES_PER_TASK",
-        "SLURM_TRES_PER_TASK_HET_GROUP_0",
         "UCX_NET_DEVICES",
         "ZE_FLAT_DEVICE_HIERARCHY",
     ];
-    let plain = CONTAINER_PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
+    if is_of_a_component(name) {
+        return true;
+    }
+    let plain = containers::PREFIXES.iter().find_map(|prefix| name.strip_prefix(prefix)).unwrap_or(name);
     OTHERS.contains(&plain) || OWN_VARIABLES.contains(&plain) || Selector::ALL.iter().any(|one| one.name() == plain)
+}
+
+/// Whether the variable has the binding or the GPUs per task of one component of a heterogeneous job.
+pub(crate) fn is_of_a_component(name: &str) -> bool {
+    name.starts_with("SLURM_TRES_BIND_HET_GROUP_") || name.starts_with("SLURM_TRES_PER_TASK_HET_GROUP_")
 }
 
 /// Environment variables by name. Collect it from pairs of name and value.
@@ -56,6 +66,17 @@ impl Environment {
     /// Makes the changes.
     pub fn apply(&mut self, changes: &[Change]) {
         changes.iter().for_each(|change| self.set(&change.name, change.value.as_deref()));
+    }
+
+    /// A copy with the changes made.
+    pub(crate) fn with(&self, changes: &[Change]) -> Self {
+        let mut changed = self.clone();
+        changed.apply(changes);
+        changed
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
     /// Keeps those of `wanted` that would alter this environment.

@@ -6,18 +6,38 @@ use std::fmt;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     message: String,
-    /// The task must not start, with or without `strict`.
-    pub(crate) fatal: bool,
+    pub(crate) severity: Severity,
+}
+
+/// What an error means for the task, unless `strict` fails it anyway.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Severity {
+    /// There is nothing to map. That is worth a warning only if the user passed the flag.
+    NothingToMap,
+    /// It starts with Slurm's variables, and a warning.
+    Unmapped,
+    /// It must not start.
+    Fatal,
 }
 
 impl Error {
     #[doc(hidden)]
     pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), fatal: false }
+        Self { message: message.into(), severity: Severity::Unmapped }
     }
 
     pub(crate) fn fatal(message: String) -> Self {
-        Self { message, fatal: true }
+        Self { message, severity: Severity::Fatal }
+    }
+
+    /// For a task whose container lacks the device file of one of the step's GPUs.
+    #[doc(hidden)]
+    pub fn not_in_container(file: crate::DeviceFile) -> Self {
+        let message = format!(
+            "the task's container has no {file}; give it the step's GPUs, \
+             with pyxis by NVIDIA_VISIBLE_DEVICES=all, or use --gpu-remap=off"
+        );
+        Self { message, severity: Severity::NothingToMap }
     }
 }
 

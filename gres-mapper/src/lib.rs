@@ -35,11 +35,12 @@ mod assignment;
 mod binding;
 mod choice;
 mod conf;
+mod containers;
 mod cpus;
 mod distance;
 mod environment;
 mod error;
-mod inheritance;
+mod launch;
 mod mapping;
 mod naming;
 mod nic;
@@ -50,8 +51,10 @@ mod placement;
 mod plan;
 mod record;
 mod request;
+mod slurm_names;
 mod sort;
 mod step;
+mod undo;
 mod vendor;
 
 pub use cpus::CpuSet;
@@ -62,7 +65,7 @@ pub use node::{DeviceFile, Domain, Gpu, Gres, Locality, Node, Port};
 pub use numbers::{DeviceMinor, GresIndex, GresSet, List, Ordinal, PciAddress};
 pub use plan::{Plan, plan};
 pub use request::{Mode, Request};
-pub use step::{SlurmVersion, Step, StepKind, Task};
+pub use step::{Peers, SlurmVersion, Step, StepKind, Task};
 pub use vendor::{Selector, Vendor};
 
 /// What the plugin, the probe and the command share. It may change in any release.
@@ -72,11 +75,14 @@ pub mod internal {
     pub use crate::conf::*;
     pub use crate::environment::is_relevant;
     pub use crate::error::{escaped, printable};
+    pub use crate::launch::{Launch, SrunOptions, lifted_binding};
     pub use crate::nic::nearest_ports;
     pub use crate::numbers::ranges;
-    pub use crate::outcome::{Outcome, stand_in_for_binding};
+    pub use crate::outcome::{Outcome, leftovers, stand_in_for_binding};
     pub use crate::record::Record;
     pub use crate::request::SiteArgument;
+    pub use crate::slurm_names::{adopt_slurm_names, is_uuid_of};
     pub use crate::sort::sort_by_key;
+    pub use crate::undo::{UNDO_NOTES, after_launch, before_launch};
     pub use crate::vendor::runtime_devices;
 }

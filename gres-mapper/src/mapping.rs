@@ -1,11 +1,14 @@
 //! One task's GPUs and the environment that gives them to it.
 
 use crate::choice::Choice;
-use crate::inheritance::complete;
 use crate::naming::Naming;
 use crate::record::Record;
 use crate::vendor::runtime_devices;
-use crate::{Change, Error, Gpu, GresIndex, GresSet, List, Mode, Ordinal, Plan, StepKind, Task, Vendor};
+use crate::{Change, Error, Gpu, GresIndex, GresSet, List, Mode, Ordinal, Plan, Selector, StepKind, Task, Vendor};
+use crate::{containers, undo};
+
+/// What tells a task its own GPU and card. Slurm sets none of these.
+const OF_ONE_TASK: [&str; 5] = ["GPU_REMAP_DEVICE", "LOCAL_RANK", "UCX_NET_DEVICES", "MV2_IBA_HCA", "MVP_IBA_HCA"];
 
 /// What one task gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -59,35 +62,46 @@ impl<'a> Plan<'a> {
             return Err(Error::new(format!("a step of {} tasks has no local rank {}", self.step.tasks, task.rank)));
         }
         let mut mapping = Mapping::default();
-        // A copy would beat whatever the launcher's script sets for each container that it starts.
-        let mut for_containers = self.step.kind != StepKind::Launcher;
-        match self.vendor {
-            _ if self.request.mode == Mode::Off => return Ok(mapping),
+        if self.request.mode == Mode::Off {
+            return Ok(mapping);
+        }
+        let inherited = &task.env;
+        let task = &Task { env: inherited.with(&undo::after_launch(inherited)), ..task.clone() };
+        let decisive: Vec<Selector> = match self.vendor {
             Some(vendor) => {
                 let choice = self.choose(task, &mut mapping.warnings)?;
                 let naming = self.name(vendor, task, &choice, &mut mapping.warnings)?;
-                for_containers |= !naming.sees_all && !self.request.site_default;
+                let decisive = naming.decisive;
                 self.describe(task, &choice, naming, &mut mapping);
+                decisive.into_iter().collect()
             }
-            None => mapping.changes = self.hide_all(task),
+            None => self.hide_all(task, &mut mapping.changes),
+        };
+        if !self.request.site_default || self.step.lifted {
+            let mapped = task.env.with(&mapping.changes);
+            let names = mapping.changes.iter().map(|change| change.name.as_str());
+            let mut copies = containers::copy_settings(&mapped, names.filter(|name| OF_ONE_TASK.contains(name)));
+            copies.extend(decisive.into_iter().flat_map(|selector| containers::copy_selection(&mapped, selector)));
+            mapping.changes.extend(copies);
         }
-        mapping.changes = complete(&task.env, mapping.changes, for_containers);
+        mapping.changes = undo::noted(inherited, mapping.changes);
         Ok(mapping)
     }
 
     /// A step without GPUs may still be able to open some. A site's default leaves that alone,
-    /// since jobs may have relied on it.
-    fn hide_all(&self, task: &Task) -> Vec<Change> {
-        let mut changes = Vec::new();
+    /// since jobs may have relied on it. Returns the variables that a container needs too.
+    fn hide_all(&self, task: &Task, changes: &mut Vec<Change>) -> Vec<Selector> {
+        let mut decisive = Vec::new();
         for vendor in [Vendor::Nvidia, Vendor::Amd, Vendor::Intel] {
             let managed =
                 self.node.gres.iter().any(|gres| self.node.gpu_of(gres).is_some_and(|gpu| gpu.vendor == vendor));
             let present = runtime_devices(self.node, vendor, &task.open, &task.env).len();
             if managed && present > 0 && !self.request.site_default {
                 changes.push(Change::set(vendor.selector().name(), vendor.nothing(present)));
+                decisive.extend((self.step.kind != StepKind::Launcher).then_some(vendor.selector()));
             }
         }
-        changes
+        decisive
     }
 
     fn describe(&self, task: &Task, choice: &Choice, naming: Naming, mapping: &mut Mapping<'a>) {

@@ -133,7 +133,13 @@ impl Gres {
 
     /// Whether a process that can open `open` can use it.
     pub fn is_among(&self, open: &[DeviceFile]) -> bool {
-        !self.files.is_empty() && self.files.iter().all(|file| open.contains(file))
+        !self.files.is_empty() && self.needed_files().all(|file| open.contains(&file))
+    }
+
+    /// Its files, less a render node beside an NVIDIA GPU: CUDA does not need it, and users may not open it.
+    pub(crate) fn needed_files(&self) -> impl Iterator<Item = DeviceFile> {
+        let is_nvidia = self.files.iter().any(|file| matches!(file, DeviceFile::Nvidia(_)));
+        self.files.iter().copied().filter(move |file| !(is_nvidia && matches!(file, DeviceFile::Render(_))))
     }
 }
 
@@ -218,6 +224,9 @@ pub struct Port {
     pub active: bool,
     /// Whether its link layer is InfiniBand and not Ethernet.
     pub infiniband: bool,
+    /// Whether the card speaks neither InfiniBand nor RoCE, but iWARP or EFA, say. UCX cannot drive it.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "std::ops::Not::not"))]
+    pub foreign_transport: bool,
     /// Its rate in Gb/s.
     pub rate: u32,
     /// Where the card hangs.
@@ -227,7 +236,15 @@ pub struct Port {
 impl Port {
     /// An active InfiniBand port of unknown locality.
     pub fn new(card: &str, number: u32, rate: u32) -> Self {
-        Self { card: card.to_owned(), number, active: true, infiniband: true, rate, locality: Locality::default() }
+        Self {
+            card: card.to_owned(),
+            number,
+            active: true,
+            infiniband: true,
+            foreign_transport: false,
+            rate,
+            locality: Locality::default(),
+        }
     }
 }
 

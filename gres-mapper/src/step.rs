@@ -29,6 +29,8 @@ pub struct Step {
     pub env: Environment,
     /// How many more GPUs the step has than `gpus` names, as seen from inside a confined task.
     pub unseen: usize,
+    /// Whether `srun` lifted the binding that the step's flags imply.
+    pub lifted: bool,
 }
 
 impl Step {
@@ -44,6 +46,7 @@ impl Step {
             slurm: None,
             env: Environment::default(),
             unseen: 0,
+            lifted: false,
         }
     }
 
@@ -52,17 +55,36 @@ impl Step {
         self.kind == StepKind::Launcher || self.tasks == 1
     }
 
-    /// Holds the node's list of devices against `open`, the files that the step's cgroup allows.
+    /// Validates the node's list of devices against `open`, the files that the step's cgroup allows.
     pub fn verify(&self, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
+        self.verify_own_are_open(node, open)?;
+        self.verify_others_are_closed(node, open)
+    }
+
+    /// The files that the step's GPUs need.
+    #[doc(hidden)]
+    pub fn files<'a>(&'a self, node: &'a Node) -> impl Iterator<Item = (GresIndex, DeviceFile)> {
+        let own = node.indexed().filter(|(index, _)| self.gpus.contains(index));
+        own.flat_map(|(index, gres)| gres.needed_files().map(move |file| (index, file)))
+    }
+
+    /// The half of [`Step::verify`] that also holds in the job's cgroup.
+    #[doc(hidden)]
+    pub fn verify_own_are_open(&self, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
+        match self.files(node).find(|(_, file)| !open.contains(file)) {
+            Some((index, file)) => Err(Error::new(format!(
+                "GPU {index} of this step is {file}, which the step cannot open; \
+                 ask an administrator to run 'gpu-remap check' on this node"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// The half of [`Step::verify`] that also holds in a task's cgroup.
+    #[doc(hidden)]
+    pub fn verify_others_are_closed(&self, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
         for (index, gres) in node.indexed() {
-            let allocated = self.gpus.contains(&index);
-            if let Some(file) = gres.files.iter().find(|file| allocated && !open.contains(file)) {
-                return Err(Error::new(format!(
-                    "GPU {index} of this step is {file}, which the step cannot open; \
-                     ask an administrator to run 'gpu-remap check' on this node"
-                )));
-            }
-            if node.constrained && !allocated && gres.is_among(open) && !gres.is_instance() {
+            if node.constrained && !self.gpus.contains(&index) && gres.is_among(open) && !gres.is_instance() {
                 return Err(Error::new(format!(
                     "the step holds GPUs {} but can also open GPU {index}, so the node's device list is not Slurm's; \
                      ask an administrator to run 'gpu-remap check' on this node",
@@ -98,12 +120,26 @@ pub struct Task {
     pub env: Environment,
     /// The GPUs that it was given, where `env` no longer says so. Empty if that was never known.
     pub given: Option<Vec<GresIndex>>,
+    /// Whether the node's other tasks can be placed. It is placed only if they can.
+    pub peers: Peers,
+}
+
+/// Whether all of a step's tasks on a node can reach all its GPUs. Every task must be told the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Peers {
+    /// They can.
+    Free,
+    /// Slurm confined at least one to a part.
+    Confined,
+    /// It cannot be told.
+    Unknown,
 }
 
 impl Task {
     /// Builds a task from its fields.
     pub fn new(rank: usize, open: Vec<DeviceFile>, env: Environment) -> Self {
-        Self { rank, open, env, given: None }
+        Self { rank, open, env, given: None, peers: Peers::Free }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::numbers::List;
-use crate::{Change, DeviceFile, Environment, Gpu, Node};
+use crate::{Change, DeviceFile, Environment, Gpu, Node, Ordinal};
 
 /// Whose runtime drives a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -71,11 +71,6 @@ impl Selector {
             Self::Opencl => None,
         }
     }
-
-    /// Whether Slurm sets it on this node, or the environment has it all the same.
-    pub(crate) fn is_in_use(self, node: &Node, env: &Environment) -> bool {
-        node.selectors.contains(&self) || env.get(self.name()).is_some()
-    }
 }
 
 impl Vendor {
@@ -85,6 +80,15 @@ impl Vendor {
             Self::Nvidia => Selector::Cuda,
             Self::Amd => Selector::Rocr,
             Self::Intel => Selector::LevelZero,
+        }
+    }
+
+    /// The variables by which its runtime selects GPUs. HIP reads CUDA's if its own is not set.
+    pub(crate) fn variables(self) -> &'static [Selector] {
+        match self {
+            Self::Nvidia => &[Selector::Cuda],
+            Self::Amd => &[Selector::Rocr, Selector::Hip, Selector::Cuda],
+            Self::Intel => &[Selector::LevelZero],
         }
     }
 
@@ -106,32 +110,24 @@ impl Vendor {
         if self == Self::Intel { count.to_string() } else { String::new() }
     }
 
-    /// The values of all selection variables for a task that sees `names`, numbered `ordinals`.
-    pub(crate) fn select(
+    /// What becomes of `other`, a variable in use, when `selector` selects the devices numbered `ordinals`.
+    pub(crate) fn beside(
         self,
+        other: Selector,
+        selector: Option<Selector>,
         node: &Node,
-        env: &Environment,
-        names: Option<&str>,
-        ordinals: &List<impl fmt::Display>,
-    ) -> Vec<Change> {
-        let mut changes = Vec::new();
-        for &selector in Selector::ALL {
-            let (name, in_use) = (selector.name(), selector.is_in_use(node, env));
-            let is_foreign = |vendor| node.gpus.iter().all(|gpu| gpu.vendor != vendor);
-            if selector == self.selector() {
-                changes.extend(names.map(|names| Change::set(name, names)));
-            } else if self == Self::Amd && selector != Selector::LevelZero {
-                // These index what ROCR_VISIBLE_DEVICES left. Ray wants HIP's beside it.
-                if in_use || (selector == Selector::Hip && names.is_some()) {
-                    changes.push(Change::set(name, (0..ordinals.len()).collect::<List<_>>()));
-                }
-            } else if selector == Selector::Opencl && in_use {
-                changes.push(Change::set(name, ordinals));
-            } else if selector.vendor().is_some_and(is_foreign) {
-                changes.push(Change::new(name, None));
-            }
+        ordinals: &List<Ordinal>,
+    ) -> Option<Change> {
+        let is_read = other == Selector::Opencl || self.variables().contains(&other);
+        if !is_read {
+            let is_absent = node.gpus.iter().all(|gpu| Some(gpu.vendor) != other.vendor());
+            is_absent.then(|| Change::new(other.name(), None))
+        } else if selector == Some(Selector::Rocr) {
+            // The others index what ROCR_VISIBLE_DEVICES left.
+            Some(Change::set(other.name(), (0..ordinals.len()).collect::<List<_>>()))
+        } else {
+            Some(Change::set(other.name(), ordinals))
         }
-        changes
     }
 }
 

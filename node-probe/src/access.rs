@@ -2,16 +2,23 @@
 
 use std::ffi::CString;
 use std::os::unix::ffi::OsStringExt;
+use std::os::unix::fs::MetadataExt;
 
-use gres_mapper::{DeviceFile, Node};
+use gres_mapper::{DeviceFile, DeviceMinor, Node};
 
 use crate::Probe;
 
+const NVIDIA_MAJOR: u32 = 195;
+/// `nvidia-modeset` and `nvidiactl` follow the GPUs.
+const FIRST_NVIDIA_CONTROL_MINOR: u32 = 254;
+const DRM_MAJOR: u32 = 226;
+const FIRST_RENDER_MINOR: u32 = 128;
+
 impl Probe {
-    /// Those of the node's device files that this process may open for reading and writing.
+    /// Those of the node's device files that this process may use.
     pub fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
         let mut files = node.files();
-        files.retain(|file| self.may_open(&file.to_string()));
+        files.retain(|file| self.may_open(*file));
         files
     }
 
@@ -22,9 +29,25 @@ impl Probe {
 
     /// `access(2)` answers for the device cgroup, v1 and v2, without waking the GPU.
     #[allow(unsafe_code)]
-    pub fn may_open(&self, path: &str) -> bool {
-        let Ok(path) = CString::new(self.path(path).into_os_string().into_vec()) else { return false };
+    pub fn may_open(&self, file: DeviceFile) -> bool {
+        // MIG's capability files have mode 0444, and reading is all that they are for.
+        let mode = if matches!(file, DeviceFile::Capability(_)) { libc::R_OK } else { libc::R_OK | libc::W_OK };
+        let Ok(path) = CString::new(self.path(&file.to_string()).into_os_string().into_vec()) else { return false };
         // SAFETY: `path` is a C string that outlives the call.
-        unsafe { libc::access(path.as_ptr(), libc::R_OK | libc::W_OK) == 0 }
+        unsafe { libc::access(path.as_ptr(), mode) == 0 }
+    }
+
+    /// The file with this device number, if it is a GPU or the key to a MIG instance.
+    pub fn device_with_number(&self, major: u32, minor: u32) -> Option<DeviceFile> {
+        let capability = DeviceFile::Capability(DeviceMinor(minor));
+        match major {
+            NVIDIA_MAJOR => (minor < FIRST_NVIDIA_CONTROL_MINOR).then_some(DeviceFile::Nvidia(DeviceMinor(minor))),
+            DRM_MAJOR => (minor >= FIRST_RENDER_MINOR).then_some(DeviceFile::Render(DeviceMinor(minor))),
+            // The driver is given the capabilities' major when it loads.
+            _ => {
+                let about = self.path(&capability.to_string()).metadata().ok()?;
+                (about.rdev() == libc::makedev(major, minor)).then_some(capability)
+            }
+        }
     }
 }

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 
 use gres_mapper::internal::sort_by_key;
-use gres_mapper::{DeviceMinor, Error, Gpu, PciAddress, Vendor};
+use gres_mapper::{DeviceFile, DeviceMinor, Error, Gpu, PciAddress, Vendor};
 
 use crate::Probe;
 use crate::files::driver_fault;
@@ -15,36 +15,51 @@ impl Probe {
     /// AMD's in the order of their KFD nodes, then Intel's in Level Zero's order.
     pub(crate) fn drm_gpus(&self) -> Result<Vec<Gpu>, Error> {
         let (mut amd, denied) = self.kfd_gpus()?;
-        let mut intel = Vec::new();
+        let (mut amd_cards, mut intel) = (Vec::new(), Vec::new());
         for minor in self.numbered(DRM, "renderD").map_err(|error| driver_fault(DRM, error))? {
-            if amd.iter().any(|gpu| gpu.minor.0 == minor) {
+            if denied == 0 && amd.iter().any(|gpu| gpu.minor.0 == minor) {
                 continue;
             }
+            // All but a card's first partition hang off a platform device.
             let device = format!("{DRM}/renderD{minor}/device");
             let Some(pci) = self.linked_pci(&device) else { continue };
             let path = format!("{device}/vendor");
             match self.fact(&path).map_err(|error| driver_fault(&path, error))?.as_str() {
                 "0x8086" => intel.push(self.intel_gpu(&device, minor, pci)),
-                // ROCm numbers only what it can open, so a denied GPU's place in the order is moot.
-                "0x1002" if denied && !self.may_open(&format!("/dev/dri/renderD{minor}")) => {
-                    amd.push(Gpu::new(Vendor::Amd, DeviceMinor(minor), pci));
-                }
+                "0x1002" => amd_cards.push((minor, pci)),
                 vendor if vendor.starts_with("0x") => {}
                 _ => return Err(driver_fault(&path, "no valid vendor")),
             }
+        }
+        if denied > 0 {
+            self.add_denied(&mut amd, denied, &amd_cards);
         }
         sort_by_key(&mut intel, |gpu| (is_integrated(gpu.pci), gpu.pci));
         Ok([amd, intel].concat())
     }
 
-    /// Also says whether the cgroup hid some.
-    fn kfd_gpus(&self) -> Result<(Vec<Gpu>, bool), Error> {
-        let (mut gpus, mut denied) = (Vec::<Gpu>::new(), false);
+    /// Adds the GPUs whose KFD node the cgroup hides, from each card's first render minor and address.
+    /// ROCm numbers only what it can open, so their place in the order is moot.
+    fn add_denied(&self, gpus: &mut Vec<Gpu>, denied: usize, cards: &[(u32, PciAddress)]) {
+        let all = gpus.len() + denied;
+        let partitions = if all.checked_rem(cards.len()) == Some(0) { all / cards.len() } else { 1 };
+        for &(first, pci) in cards {
+            for minor in (first..).take(partitions).map(DeviceMinor) {
+                if gpus.iter().all(|gpu| gpu.minor != minor) && !self.may_open(DeviceFile::Render(minor)) {
+                    gpus.push(Gpu::new(Vendor::Amd, minor, pci));
+                }
+            }
+        }
+    }
+
+    /// Also says how many the cgroup hid.
+    fn kfd_gpus(&self) -> Result<(Vec<Gpu>, usize), Error> {
+        let (mut gpus, mut denied) = (Vec::<Gpu>::new(), 0);
         for node in self.numbered(KFD, "").map_err(|error| driver_fault(KFD, error))? {
             let path = format!("{KFD}/{node}/properties");
             let text = match self.fact(&path) {
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    denied = true;
+                    denied += 1;
                     continue;
                 }
                 text => text.map_err(|error| driver_fault(&path, error))?,
@@ -57,7 +72,7 @@ impl Probe {
             if number("simd_count")? == 0 {
                 continue;
             }
-            let pci = PciAddress::new(number("domain").unwrap_or(0) as u32, number("location_id")? as u16);
+            let pci = self.card_at(number("domain").unwrap_or(0) as u32, number("location_id")? as u16);
             let mut gpu = Gpu::new(Vendor::Amd, DeviceMinor(number("drm_render_minor")? as u32), pci);
             gpu.uuid = number("unique_id").ok().filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}"));
             if gpus.iter().any(|other| other.minor == gpu.minor) {
@@ -66,6 +81,12 @@ impl Probe {
             gpus.push(gpu);
         }
         Ok((gpus, denied))
+    }
+
+    /// KFD puts a partition's number where the PCI function belongs. A virtual function has a real one.
+    fn card_at(&self, domain: u32, location: u16) -> PciAddress {
+        let (stated, card) = (PciAddress::new(domain, location), PciAddress::new(domain, location & !7));
+        if stated == card || self.exists(&format!("/sys/bus/pci/devices/{stated}")) { stated } else { card }
     }
 
     fn intel_gpu(&self, device: &str, minor: u32, pci: PciAddress) -> Gpu {

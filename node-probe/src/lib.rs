@@ -16,7 +16,7 @@ mod topology;
 
 use std::path::PathBuf;
 
-use gres_mapper::{Error, Gpu, Node};
+use gres_mapper::{DeviceFile, Error, Gpu, Node};
 
 pub use files::read_text;
 pub use slurm::SlurmFiles;
@@ -38,6 +38,12 @@ impl Probe {
     /// Every GPU that a driver reports, each vendor's in its runtime's order, without locality.
     pub fn gpus(&self) -> Result<Vec<Gpu>, Error> {
         Ok([self.nvidia_gpus()?, self.drm_gpus()?].concat())
+    }
+
+    /// The same, but sure only of those that this process can open and that are `wanted`. The driver
+    /// is not asked about another NVIDIA GPU: it has its own address, but perhaps a neighbour's minor.
+    pub fn gpus_in_reach(&self, wanted: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
+        Ok([self.nvidia_gpus_in_reach(wanted)?, self.drm_gpus()?].concat())
     }
 
     /// Adds where each GPU hangs, and the NUMA domains. What the kernel does not say stays unknown.

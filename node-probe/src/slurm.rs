@@ -84,9 +84,9 @@ impl Probe {
         let by_uuid = files.gres.flags().is_some_and(|flags| flags.to_ascii_lowercase().contains("env_uuid"));
         let gres = |managed: &Managed| {
             let mut gres = Gres::new(managed.files.iter().filter_map(|path| self.device_file(path)).collect());
-            // Slurm learns UUIDs only by detection, and before 26.05 uses whichever it has.
-            let own = node.gpu_of(&gres).filter(|gpu| gpu.vendor != Vendor::Intel && !gres.is_instance());
-            let detects = by_uuid && matches!(files.gres.auto_detect, AutoDetect::Library(_) | AutoDetect::Any);
+            // Slurm learns UUIDs only by detecting NVIDIA's GPUs, and before 26.05 uses whichever it has.
+            let own = node.gpu_of(&gres).filter(|gpu| gpu.vendor == Vendor::Nvidia && !gres.is_instance());
+            let detects = by_uuid && files.gres.auto_detect != AutoDetect::Off;
             gres.uuid = managed.uuid.clone().or(own.filter(|_| detects).and_then(|gpu| gpu.uuid.clone()));
             gres
         };

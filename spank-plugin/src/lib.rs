@@ -3,7 +3,8 @@
 //! | Hook | Runs in, as | Does |
 //! | --- | --- | --- |
 //! | `init` | everywhere | registers `--gpu-remap` |
-//! | `init_post_opt` | `srun`, the user | [`srun`]: tells the nodes what only `srun` knows |
+//! | `init_post_opt` | `srun`, `sbatch`, `salloc`, the user | [`srun`]: removes an outer mapping, and tells the nodes what only `srun` knows |
+//! | `local_user_init` | `srun`, the user | [`srun`]: lifts an implied binding |
 //! | `user_init` | `slurmstepd`, the user | [`step`]: reads the node, once |
 //! | `task_post_fork` | `slurmstepd`, root | [`step`]: notes each task's CPUs, then places them |
 //! | `task_init` | the task, the user | [`task`]: writes the task's environment |
@@ -15,9 +16,9 @@
 
 #[allow(unsafe_code)]
 mod ffi;
-mod launch;
 mod node;
 mod settings;
+mod shared;
 mod srun;
 mod step;
 mod task;
@@ -30,6 +31,7 @@ use settings::Settings;
 enum Hook {
     Init,
     InitPostOpt,
+    LocalUserInit,
     UserInit,
     TaskPostFork,
     TaskInit,
@@ -40,12 +42,19 @@ fn dispatch(hook: Hook, spank: &SpankHandle, arguments: &[String]) {
     let settings = Settings::new(arguments);
     #[cfg(feature = "fault-injection")]
     settings.panic_if_told(hook, context);
-    if (hook, context) == (Hook::InitPostOpt, Context::Remote) {
-        settings.complaints.iter().for_each(|complaint| log::error!("{complaint}"));
+    // These apply to every step, asked or not.
+    match (hook, context) {
+        (Hook::InitPostOpt, Context::Local | Context::Allocator) => srun::remove_leftovers(),
+        (Hook::InitPostOpt, Context::Remote) => {
+            settings.complaints.iter().for_each(|complaint| log::error!("{complaint}"));
+        }
+        (Hook::UserInit, Context::Remote) => step::remove_leftovers(spank),
+        _ => {}
     }
     let Some(request) = settings.request() else { return };
     match (hook, context) {
         (Hook::InitPostOpt, Context::Local) => srun::prepare(request),
+        (Hook::LocalUserInit, Context::Local) => srun::lift_bindings(),
         (Hook::UserInit, Context::Remote) => step::gather(spank, &settings, request),
         (Hook::TaskPostFork, Context::Remote) => step::place(spank),
         (Hook::TaskInit, Context::Remote) => task::map(spank, &settings, request),

@@ -1,54 +1,83 @@
-//! In `srun`, before anything is allocated. Runs once for each part of a heterogeneous step.
+//! In `srun`, `sbatch` and `salloc`, as the user.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gres_mapper::internal::{Binding, gpus_per_task};
+use gres_mapper::internal::{Launch, SrunOptions, before_launch, is_relevant, lifted_binding};
 use gres_mapper::{Environment, Request};
 
-use crate::ffi::{self, SrunOptions};
-use crate::launch::{self, Launch};
+use crate::ffi::{self, ParsedOptions};
 
-pub(crate) const UNBOUND: &str = "gres/gpu:none";
+/// What `prepare` has found. It runs once for each component of a heterogeneous step.
+struct Prepared {
+    launch: Option<Launch>,
+    /// The components whose binding is to be lifted.
+    to_lift: Vec<Component>,
+}
 
-static EARLIER_PARTS: Mutex<Option<Launch>> = Mutex::new(None);
+static PREPARED: Mutex<Prepared> = Mutex::new(Prepared { launch: None, to_lift: Vec::new() });
 
-pub(crate) fn prepare(request: Request) {
-    let launch = SrunOptions::find().map_or_else(Launch::default, |options| {
-        let sharing = options.get(c"gres-flags").is_some_and(|flags| flags.contains("allow-task-sharing"));
-        let lifted = request.mode.places() && !sharing && lift_implied_binding(&options);
-        Launch { sharing: Some(sharing), launcher: options.is_set(c"external-launcher"), lifted }
+fn prepared() -> MutexGuard<'static, Prepared> {
+    PREPARED.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Tells a component from the others, after `srun` has copied and sorted their options.
+struct Component {
+    het_group: Option<String>,
+    /// Empty if `srun` has yet to imply it.
+    tres_bind: String,
+}
+
+fn own_environment() -> Environment {
+    let variables = std::env::vars_os().filter_map(|(name, value)| {
+        let name = name.into_string().ok().filter(|name| is_relevant(name))?;
+        Some((name, value.to_string_lossy().into_owned()))
     });
-    let mut earlier = EARLIER_PARTS.lock().unwrap_or_else(PoisonError::into_inner);
-    let launch = earlier.map_or(launch, |earlier| earlier.merge(launch));
-    *earlier = Some(launch);
-    ffi::set_own_variable(launch::VARIABLE, &launch.text());
+    variables.collect()
 }
 
-/// `--gpus-per-task` and `--ntasks-per-gpu` imply a binding that would shut each task in with its
-/// GPUs. Turns that into `none`, and says whether it did.
-fn lift_implied_binding(options: &SrunOptions) -> bool {
-    let per_gpu = options.is_set(c"ntasks-per-gpu") || options.is_set(c"ntasks-per-tres");
-    let bind = options.get(c"tres-bind").unwrap_or_default();
-    let implied = match Binding::parse(&bind, false) {
-        // srun adds this one only later, and only if there is no other.
-        Binding::None => bind.is_empty() && per_gpu,
-        Binding::Count(count) if !options.is_set(c"gpu-bind") => {
-            !options.is_set(c"tres-bind") || was_implied_in_job(&bind, count, per_gpu)
-        }
-        _ => false,
+/// Run in a mapped task, the command would hand that task's mapping on to the new step or job.
+pub(crate) fn remove_leftovers() {
+    for change in before_launch(&own_environment()) {
+        ffi::set_own_variable(&change.name, change.value.as_deref());
+    }
+}
+
+/// Before anything is allocated: decides whether to lift the binding, and tells the nodes.
+pub(crate) fn prepare(request: Request) {
+    let Some(parsed) = ParsedOptions::current() else { return };
+    let options = SrunOptions {
+        tres_bind: parsed.get(c"tres-bind").unwrap_or_default(),
+        tres_bind_given: parsed.is_set(c"tres-bind"),
+        gpu_bind_given: parsed.is_set(c"gpu-bind"),
+        tres_per_task: parsed.get(c"tres-per-task").unwrap_or_default(),
+        tasks_per_gpu: parsed.is_set(c"ntasks-per-gpu") || parsed.is_set(c"ntasks-per-tres"),
+        sharing: parsed.get(c"gres-flags").is_some_and(|flags| flags.contains("allow-task-sharing")),
+        external_launcher: parsed.is_set(c"external-launcher"),
     };
-    let others = bind.split('+').filter(|part| !part.is_empty() && !part.starts_with("gres/gpu:"));
-    implied && options.set(c"tres-bind", &others.chain([UNBOUND]).collect::<Vec<_>>().join("+"))
+    let own = Launch::new(request, &options, &own_environment());
+
+    let mut prepared = prepared();
+    if own.lifted {
+        prepared.to_lift.push(Component { het_group: parsed.get(c"het-group"), tres_bind: options.tres_bind });
+    }
+    let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
+    prepared.launch = Some(launch);
+    ffi::set_own_variable(Launch::VARIABLE, Some(&launch.to_string()));
 }
 
-/// `sbatch` and `salloc` export the binding that they implied as if it had been typed.
-fn was_implied_in_job(bind: &str, count: usize, per_gpu: bool) -> bool {
-    std::env::vars_os().filter(|(_, value)| value == bind).any(|(name, _)| {
-        let Some(part) = name.to_str().and_then(|name| name.strip_prefix("SLURM_TRES_BIND")) else { return false };
-        if bind.contains("single:") {
-            return per_gpu;
+/// Just before the tasks are launched. Any earlier, `srun` would imply a binding again for
+/// `--ntasks-per-gpu`, and would export the lifted one to nested steps.
+pub(crate) fn lift_bindings() {
+    let prepared = prepared();
+    for options in ParsedOptions::of_all_components() {
+        let het_group = options.get(c"het-group");
+        let tres_bind = options.get(c"tres-bind").unwrap_or_default();
+        let is_this = |component: &Component| {
+            let implied_since = component.tres_bind.is_empty() && tres_bind.starts_with("gres/gpu:single:");
+            component.het_group == het_group && (component.tres_bind == tres_bind || implied_since)
+        };
+        if prepared.to_lift.iter().any(is_this) {
+            options.set(c"tres-bind", lifted_binding(&tres_bind).as_deref());
         }
-        let per_task = std::env::var(format!("SLURM_TRES_PER_TASK{part}")).unwrap_or_default();
-        gpus_per_task(&Environment::from_iter([("SLURM_TRES_PER_TASK", per_task)])) == Some(count)
-    })
+    }
 }

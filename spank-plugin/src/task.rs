@@ -3,14 +3,15 @@
 use std::io::Write;
 use std::path::Path;
 
-use gres_mapper::internal::{Binding, Outcome, stand_in_for_binding};
-use gres_mapper::{Change, CpuSet, Environment, Error, Plan, Request, Task};
+use gres_mapper::internal::{Binding, Launch, Outcome, stand_in_for_binding};
+use gres_mapper::{Change, CpuSet, Environment, Error, Mapping, Node, Plan, Request, Step, Task};
 use node_probe::Probe;
 use slurm_spank::SpankHandle;
 
+use crate::ffi;
 use crate::settings::Settings;
+use crate::shared::Shared;
 use crate::step::{Gathered, environment, gathered};
-use crate::{ffi, launch, srun};
 
 fn internal_error() -> Error {
     Error::new("the plugin had an internal error; please report it, with this node's slurmd log")
@@ -26,18 +27,40 @@ pub(crate) fn map(spank: &SpankHandle, settings: &Settings, request: Request) {
     let mapped = match gathered.as_mut() {
         None => Err(internal_error()),
         Some(Gathered { node: Err(error), .. }) => Err(error.clone()),
-        Some(Gathered { node: Ok(node), step, board, .. }) => {
+        Some(Gathered { node: Ok(node), step, shared, .. }) => {
             if Binding::of_task(&env) == Binding::Closest && rank < step.tasks {
                 step.cpus.resize(step.tasks, CpuSet::default());
                 step.cpus[rank] = ffi::affinity(0).unwrap_or_default();
             }
             let task = Task::new(rank, Probe::default().open_files(node), env.clone());
-            Plan::with_seats(node, step, request, &board.seats()).and_then(|plan| plan.map(&task))
+            map_task(node, step, request, *shared, task)
         }
     };
     let unmapped = mapped.is_err();
     let outcome = Outcome::new(request, &env, mapped);
     finish(spank, settings, request, &env, gathered.as_ref(), outcome, unmapped);
+}
+
+fn map_task<'a>(
+    node: &'a Node,
+    step: &'a Step,
+    request: Request,
+    shared: Shared,
+    mut task: Task,
+) -> Result<Mapping<'a>, Error> {
+    // user_init saw these files, so one that is gone was left out of a container, as by pyxis.
+    for (_, file) in step.files(node).filter(|(_, file)| node.constrained && !task.open.contains(file)) {
+        if !Probe::default().exists(&file.to_string()) {
+            return Err(Error::not_in_container(file));
+        }
+    }
+    let plan = Plan::with_seats(node, step, request, &shared.seats())?;
+    let verified = step.verify_others_are_closed(node, &task.open);
+    if request.mode.places() && node.constrained && Binding::of_task(&task.env) != Binding::None {
+        task.peers = shared.agree_on_peers(verified.is_ok() && plan.reaches_all(&task.open), step.tasks);
+    }
+    verified?;
+    plan.map(&task)
 }
 
 /// Ends `task_init` after a panic.
@@ -61,18 +84,15 @@ fn finish(
         say(failure);
         ffi::exit_task();
     }
-    if env.get(launch::VARIABLE).is_some() {
-        outcome.changes.push(Change::new(launch::VARIABLE, None));
-    }
-    if let Some(Gathered { step, launch, .. }) = gathered {
-        if launch.lifted && Binding::of_task(env) == Binding::None {
-            if unmapped {
-                outcome.changes.extend(stand_in_for_binding(step, request.mode, rank, Path::new("/dev/kfd").exists()));
-            }
-            outcome.changes.extend(binding_for_nested_steps(env));
+    if let Some(Gathered { step, .. }) = gathered {
+        if unmapped && step.lifted && Binding::of_task(env) == Binding::None {
+            outcome.changes = stand_in_for_binding(step, request.mode, rank, env, Path::new("/dev/kfd").exists());
         }
         let inherited = step.env.get("SLURMD_TRES_BIND").filter(|_| unmapped && env.get("SLURMD_TRES_BIND").is_none());
         outcome.changes.extend(inherited.map(|bind| Change::new("SLURMD_TRES_BIND", Some(bind.to_owned()))));
+    }
+    if env.get(Launch::VARIABLE).is_some() {
+        outcome.changes.push(Change::new(Launch::VARIABLE, None));
     }
     if let Err(error) = apply(spank, env, &outcome.changes) {
         outcome = Outcome::new(request, env, Err(error));
@@ -84,7 +104,7 @@ fn finish(
     if !request.site_default {
         outcome.warnings.extend_from_slice(&settings.complaints);
     }
-    if !outcome.warnings.is_empty() && gathered.map_or(rank == 0, |gathered| gathered.board.claim_warning()) {
+    if !outcome.warnings.is_empty() && gathered.map_or(rank == 0, |gathered| gathered.shared.claim_warning()) {
         outcome.warnings.iter().for_each(|warning| say(warning));
     }
     if let Some(report) = outcome.report {
@@ -92,14 +112,8 @@ fn finish(
     }
 }
 
-/// Takes our `none` out of `SLURM_TRES_BIND`, so that an `srun` in the task implies its own binding.
-fn binding_for_nested_steps(env: &Environment) -> Option<Change> {
-    let others = env.get("SLURM_TRES_BIND")?.strip_suffix(srun::UNBOUND)?.trim_end_matches('+');
-    Some(Change::new("SLURM_TRES_BIND", Some(others.to_owned()).filter(|others| !others.is_empty())))
-}
-
 /// Makes all the changes, or none.
-fn apply(spank: &SpankHandle, before: &Environment, changes: &[Change]) -> Result<(), Error> {
+pub(crate) fn apply(spank: &SpankHandle, before: &Environment, changes: &[Change]) -> Result<(), Error> {
     let write = |name: &str, value: Option<&str>| match value {
         Some(value) => spank.setenv(name, value, true),
         None => spank.unsetenv(name),

@@ -1,24 +1,16 @@
 //! Brings the findings of a node's tasks together, so that each is printed once.
 //!
-//! The first task listens on an abstract socket, which leaves no file behind. A task that gets no
-//! answer there prints its own findings, so none is ever lost.
+//! The first task listens. A task that gets no answer prints its own findings, so none is ever lost.
 
 use std::io::{self, Read, Write};
 use std::net::Shutdown;
-use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
-
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::getuid;
 
 use super::Folded;
 use crate::finding::Finding;
 use crate::process::Process;
+use crate::rendezvous::{self, patiently};
 
-const PATIENCE: Duration = Duration::from_millis(1500);
-const PAUSE: Duration = Duration::from_millis(2);
 const MAX_MESSAGE: u64 = 1 << 20;
 
 /// The findings that this task is to print, or `None` if another has taken them.
@@ -33,8 +25,7 @@ pub fn on_node(process: &Process, rank: u32, own: &[Finding]) -> Option<Vec<Fold
         }
     };
     add(rank, own.to_vec());
-    let step = ["SLURM_JOB_ID", "SLURM_STEP_ID", "SLURMD_NODENAME"].map(|name| process.env.get(name).unwrap_or(""));
-    let address = SocketAddr::from_abstract_name(format!("gpu-remap-doctor.{}", step.join(".")));
+    let address = rendezvous::address(&process.env, "doctor");
     match (process.slurm.as_ref().filter(|task| task.tasks > 1 && process.worker.is_none()), address) {
         (Some(task), Ok(address)) if task.rank == 0 => drop(collect(&address, task.tasks - 1, &mut add)),
         (Some(_), Ok(address)) if hand_over(&address, rank, own).is_ok() => return None,
@@ -42,23 +33,6 @@ pub fn on_node(process: &Process, rank: u32, own: &[Finding]) -> Option<Vec<Fold
     }
     folded.iter_mut().for_each(|(_, tasks)| tasks.sort_unstable());
     Some(folded)
-}
-
-/// Tries until it works, or patience ends.
-fn patiently(mut attempt: impl FnMut() -> io::Result<UnixStream>) -> io::Result<UnixStream> {
-    let start = Instant::now();
-    loop {
-        // Anyone on the node can reach an abstract socket.
-        let ours =
-            attempt().and_then(|stream| match getsockopt(&stream, PeerCredentials)?.uid() == getuid().as_raw() {
-                true => stream.set_read_timeout(Some(PATIENCE)).map(|()| stream),
-                false => Err(io::ErrorKind::PermissionDenied.into()),
-            });
-        if ours.is_ok() || start.elapsed() > PATIENCE {
-            return ours;
-        }
-        sleep(PAUSE);
-    }
 }
 
 fn collect(address: &SocketAddr, others: usize, add: &mut dyn FnMut(u32, Vec<Finding>)) -> io::Result<()> {

@@ -7,7 +7,7 @@ mod stock;
 use std::collections::BTreeMap;
 
 use gres_mapper::internal::Outcome;
-use gres_mapper::{CpuSet, GresIndex, GresSet, Node, Selector, SlurmVersion, Step, Task, Vendor};
+use gres_mapper::{CpuSet, GresIndex, GresSet, Node, Peers, Selector, SlurmVersion, Step, Task, Vendor};
 use serde::Serialize;
 
 use crate::args::Explain;
@@ -17,8 +17,15 @@ use crate::{Failure, Verdict, snapshot};
 pub use examples::names as example_names;
 pub use flags::SrunFlags;
 
-const SHOWN: [&str; 6] =
-    ["SLURM_STEP_GPUS", "CUDA_DEVICE_ORDER", "GPU_REMAP_DEVICE", "LOCAL_RANK", "UCX_NET_DEVICES", "MV2_IBA_HCA"];
+const SHOWN: [&str; 7] = [
+    "SLURM_STEP_GPUS",
+    "CUDA_DEVICE_ORDER",
+    "GPU_REMAP_DEVICE",
+    "LOCAL_RANK",
+    "UCX_NET_DEVICES",
+    "MV2_IBA_HCA",
+    "MVP_IBA_HCA",
+];
 
 #[derive(Serialize)]
 struct Prediction {
@@ -123,11 +130,13 @@ fn predict(
     let (request, binding) = (options.remap, flags.binding());
     let lifts = request.mode.places() && flags.implies_binding() && step.sharing != Some(true);
     let stock = stock::tasks(node, step, binding.as_deref())?;
-    let started = if lifts { stock::tasks(node, step, Some("none"))? } else { stock.clone() };
+    let started = if lifts { stock::tasks(node, step, None)? } else { stock.clone() };
     let plan = gres_mapper::plan(node, step, request);
     let mut prediction =
         Prediction { step_gpus: step.gpus.to_vec(), tasks: Vec::new(), warnings: Vec::new(), failure: None };
+    let all_reach = plan.as_ref().is_ok_and(|plan| started.iter().all(|task| plan.reaches_all(&task.open)));
     for (stock, mut task) in stock.iter().zip(started) {
+        task.peers = if all_reach { Peers::Free } else { Peers::Confined };
         let outcome =
             Outcome::new(request, &task.env, plan.as_ref().map_err(Clone::clone).and_then(|plan| plan.map(&task)));
         task.env.apply(&outcome.changes);

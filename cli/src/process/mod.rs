@@ -1,17 +1,27 @@
 //! This process as a task: the facts that the plugin has from `slurmstepd`, found from inside.
 
+mod batch;
 mod origin;
 mod slurm;
 
-use gres_mapper::internal::Record;
-use gres_mapper::{Change, DeviceFile, Environment, Error, GresIndex, Node, Request, Step, StepKind, Task, Vendor};
+use gres_mapper::internal::{AutoDetect, Binding, Launch, Record, leftovers};
+use gres_mapper::{
+    Change, CpuSet, DeviceFile, Environment, Error, Gpu, GresIndex, GresSet, Node, Request, SlurmVersion, Step,
+    StepKind, Task, Vendor,
+};
 use node_probe::Probe;
 
 use crate::args::Files;
 use crate::launcher::Worker;
 use crate::machine;
+use crate::output::listed;
 use crate::runtime::View;
 pub use slurm::SlurmTask;
+
+#[cfg(test)]
+mod tests;
+
+pub const NO_PLUGIN: &str = "srun asked for a mapping, but this node has not loaded the plugin";
 
 pub struct Process {
     pub env: Environment,
@@ -29,6 +39,16 @@ pub struct Process {
 pub struct Surroundings {
     pub node: Node,
     pub open: Vec<DeviceFile>,
+    /// A device file of Slurm's that is not there, if none is: the process is in a container without GPUs.
+    pub absent: Option<DeviceFile>,
+    /// Whether Slurm knows which cores are near each GPU.
+    pub has_cores: bool,
+    /// The job's GPUs on this node, if a bound task needs them and its batch script is here to tell.
+    pub job_gpus: Option<GresSet>,
+    /// Slurm's version, if a bound task needs it.
+    pub slurm: Option<SlurmVersion>,
+    /// The CPUs that are online, if tasks are bound to some.
+    pub online: CpuSet,
 }
 
 impl Surroundings {
@@ -50,15 +70,20 @@ impl Process {
         let mut env: Environment = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
         let restored = Worker::of(&env).map(|_| origin::restoration(&env)).unwrap_or_default();
         env.apply(&restored);
-        let slurm = SlurmTask::of(&env);
+        let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+        let slurm = SlurmTask::of(&env, &cgroups, std::process::id());
+        Self { restored, ..Self::of(env, slurm) }
+    }
+
+    fn of(env: Environment, slurm: Option<SlurmTask>) -> Self {
         let record = Record::read(&env).filter(|record| record.is_from_task(&env));
-        // Among several tasks, a launcher's variables count only if the launcher runs inside the task.
+        // A launcher's variables count only if the launcher runs inside the task. Others were inherited.
         let is_in_task = |worker: &Worker| {
-            slurm.as_ref().is_none_or(|task| task.tasks == 1 || (worker.size > 0 && !task.is_this_process))
+            slurm.as_ref().is_none_or(|task| !task.is_this_process && (task.tasks == 1 || worker.size > 0))
         };
         let (found, mapped) = (Worker::of(&env).filter(is_in_task), record.as_ref().and_then(Worker::in_record));
         let worker = found.filter(|found| !mapped.is_some_and(|mapped| mapped.has_launcher_of(*found))).or(mapped);
-        Self { env, restored, slurm, record, worker }
+        Self { env, restored: Vec::new(), slurm, record, worker }
     }
 
     /// The record, if it was made for this process and not for the launcher that started it.
@@ -66,23 +91,58 @@ impl Process {
         self.record.as_ref().filter(|record| Worker::in_record(record) == self.worker)
     }
 
+    /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
+    pub fn lacks_plugin(&self) -> bool {
+        self.slurm.is_some() && self.env.get(Launch::VARIABLE).is_some()
+    }
+
     /// Its rank among the processes that share the node's GPUs.
     pub fn local_rank(&self) -> usize {
         self.worker.map(|worker| worker.rank).or(self.slurm.as_ref().map(|task| task.rank)).unwrap_or(0)
     }
 
+    /// How many such processes there are; 0 if their launcher does not say.
+    pub fn local_size(&self) -> usize {
+        self.worker.map(|worker| worker.size).or(self.slurm.as_ref().map(|task| task.tasks)).unwrap_or(1)
+    }
+
+    /// With all that the drivers say of every GPU, unless one that this process cannot open is sick.
     pub fn surroundings(&self) -> Result<Surroundings, Error> {
         let probe = Probe::default();
-        let gpus = probe.gpus()?;
-        let mut node = match &self.slurm {
+        self.surroundings_with(probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?)
+    }
+
+    /// With no more than a mapping needs.
+    pub fn surroundings_in_reach(&self) -> Result<Surroundings, Error> {
+        self.surroundings_with(Probe::default().gpus_in_reach(|_| true)?)
+    }
+
+    fn surroundings_with(&self, gpus: Vec<Gpu>) -> Result<Surroundings, Error> {
+        let probe = Probe::default();
+        let (mut node, has_cores) = match &self.slurm {
             Some(_) if !gpus.is_empty() => {
                 let files = machine::slurm_files(&Files::default(), &gpus)?;
-                probe.configured(gpus, &files)
+                let listed = files.gres.lines.iter().any(|line| line.cores.is_some());
+                (probe.configured(gpus, &files), listed || files.gres.auto_detect != AutoDetect::Off)
             }
-            _ => machine::workstation(gpus),
+            _ => (machine::workstation(gpus), false),
         };
-        slurm::adopt_instances(&mut node, self);
-        Ok(Surroundings { open: probe.open_files(&node), node })
+        slurm::adopt_names(&mut node, self);
+        let open = probe.open_files(&node);
+        let managed = || node.gres.iter().flat_map(|gres| gres.files.iter().copied());
+        let absent = managed().next().filter(|_| managed().all(|file| !probe.exists(&file.to_string())));
+
+        let is_bound = self.slurm.as_ref().is_some_and(|task| !task.is_job)
+            && self.record.is_none()
+            && self.env.get("SLURMD_TRES_BIND").is_some();
+        let job_gpus = if is_bound && !node.constrained { batch::job_gpus(&self.env) } else { None };
+        // Only a task that reaches more GPUs than it was told of may be sharing them.
+        let reached = node.gres.iter().filter(|gres| gres.is_among(&open)).count();
+        let told = self.env.get("SLURM_STEP_GPUS").map_or(0, |list| list.split(',').count());
+        let may_share = is_bound && Binding::of_task(&self.env) != Binding::None && reached > told;
+        let slurm = if may_share { machine::slurm_version() } else { None };
+        let online = self.env.get("SLURM_CPU_BIND_LIST").map(|_| probe.online_cpus()).unwrap_or_default();
+        Ok(Surroundings { node, open, absent, has_cores, job_gpus, slurm, online })
     }
 
     /// The step and the task that this process is to be mapped as.
@@ -125,10 +185,25 @@ impl Process {
                 gres_mapper::plan(&here.node, &step, Request::default())?.map(&task)?.indices().to_vec()
             }
         };
-        let is_sound =
-            self.restored.is_empty() && (self.record.is_some() || self.env.get("SLURMD_TRES_BIND").is_none());
-        let visible = self.visible(here).filter(|visible| is_sound && visible.iter().all(|index| held.contains(index)));
-        Ok(visible.unwrap_or(held))
+        if !self.restored.is_empty() || (self.record.is_none() && self.has_slurms_list(here, &held)) {
+            return Ok(held);
+        }
+        Ok(self.visible(here).filter(|visible| visible.iter().all(|index| held.contains(index))).unwrap_or(held))
+    }
+
+    /// Whether the list of a task that holds `held` is still Slurm's, which may have lost some of them.
+    fn has_slurms_list(&self, here: &Surroundings, held: &[GresIndex]) -> bool {
+        let (Some(task), Some(vendor)) = (&self.slurm, here.vendor()) else { return false };
+        let list = self.env.get(vendor.selector().name()).unwrap_or("");
+        if !here.node.constrained {
+            return self.env.get("SLURM_STEP_GPUS") == Some(list);
+        }
+        let positions = 0..held.len() as u32;
+        let defective = listed(positions.clone().filter(|position| held.contains(&GresIndex(*position))));
+        // A script that gives each of the node's launchers its share may hit on the same list.
+        let is_a_share = task.tasks > 1 && list.split(',').count() * task.tasks == held.len();
+        let is_bound = self.env.get("SLURMD_TRES_BIND").is_some();
+        list == listed(positions) || (is_bound && list == defective && !is_a_share)
     }
 
     /// The GPUs that the variables select as they stand, if that is certain.
@@ -144,10 +219,16 @@ impl Process {
         (view.in_order || !by_number).then_some(indices)
     }
 
+    fn without_leftovers(&self) -> Environment {
+        let mut env = self.env.clone();
+        env.apply(&leftovers(&self.env));
+        env
+    }
+
     /// Process `rank` of `size` that share `pool`, outside Slurm.
     fn sharing(&self, pool: Vec<GresIndex>, size: usize, rank: usize, here: &Surroundings) -> (Step, Task) {
         let mut step = Step::new(pool.iter().copied().collect(), size);
-        (step.kind, step.env) = (StepKind::Standalone, self.env.clone());
+        (step.kind, step.env) = (StepKind::Standalone, self.without_leftovers());
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
         task.given = Some(pool);
         (step, task)

@@ -24,13 +24,22 @@ pub(super) fn restoration(env: &Environment) -> Vec<Change> {
 
 /// The environment of the ancestor that `slurmstepd` started.
 fn task_environment() -> Option<Environment> {
-    let parent = |pid: &u32| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
-    };
-    let lineage: Vec<u32> = std::iter::successors(Some(std::process::id()), parent).take(32).collect();
-    let is_stepd = |pid: u32| fs::read(format!("/proc/{pid}/comm")).is_ok_and(|name| name == b"slurmstepd\n");
-    let task = lineage.windows(2).find(|pair| is_stepd(pair[1]))?[0];
-    let entries = fs::read(format!("/proc/{task}/environ")).ok()?;
+    let mut lineage = std::iter::successors(Some(std::process::id()), |pid| parent(*pid)).take(32);
+    environment_of(lineage.find(|pid| is_task(*pid))?)
+}
+
+fn parent(pid: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+}
+
+/// Whether `slurmstepd` started this process.
+pub(super) fn is_task(pid: u32) -> bool {
+    parent(pid).is_some_and(|parent| fs::read(format!("/proc/{parent}/comm")).is_ok_and(|name| name == b"slurmstepd\n"))
+}
+
+/// The environment that a process started with.
+pub(super) fn environment_of(pid: u32) -> Option<Environment> {
+    let entries = fs::read(format!("/proc/{pid}/environ")).ok()?;
     Some(String::from_utf8_lossy(&entries).split('\0').filter_map(|entry| entry.split_once('=')).collect())
 }

@@ -1,13 +1,10 @@
 //! A Slurm step, as far as one of its tasks can see it without asking a daemon.
 
-use std::fs;
-
-use gres_mapper::internal::{Binding, gpus_per_task};
-use gres_mapper::{CpuSet, Environment, Error, Gres, GresIndex, GresSet, Node, Step, StepKind, Task};
-use node_probe::Probe;
+use gres_mapper::internal::{Binding, gpus_per_task, is_uuid_of};
+use gres_mapper::{CpuSet, Environment, Error, Gres, GresIndex, GresSet, Node, Peers, Step, StepKind, Task};
 
 use super::{Process, Surroundings};
-use crate::{cpu_bind, machine};
+use crate::cpu_bind;
 
 /// Slurm numbers its batch, interactive and extern steps from here up.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
@@ -31,10 +28,10 @@ fn indices(env: &Environment, name: &str) -> Option<GresSet> {
 }
 
 impl SlurmTask {
-    pub fn of(env: &Environment) -> Option<Self> {
+    /// For process `pid`, given the text of its `/proc/self/cgroup`.
+    pub fn of(env: &Environment, cgroups: &str, pid: u32) -> Option<Self> {
         env.get("SLURM_JOB_ID")?;
         // A job submitted from inside a step inherits that step's number, so the cgroup has the last word.
-        let cgroups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let named = cgroups.split(['/', '\n']).find_map(|part| part.strip_prefix("step_"));
         let id = named.or(env.get("SLURM_STEP_ID")).and_then(|id| id.parse::<u64>().ok());
         let is_job = id.is_none_or(|id| id >= FIRST_SPECIAL_STEP);
@@ -45,12 +42,7 @@ impl SlurmTask {
                 env.get("SLURM_GTIDS").map_or(1, |ids| ids.split(',').count()),
             ),
         };
-        Some(Self {
-            rank,
-            tasks,
-            is_job,
-            is_this_process: number(env, "SLURM_TASK_PID") == Some(std::process::id() as usize),
-        })
+        Some(Self { rank, tasks, is_job, is_this_process: number(env, "SLURM_TASK_PID") == Some(pid as usize) })
     }
 
     pub(super) fn with_step(&self, process: &Process, here: &Surroundings) -> Result<(Step, Task), Error> {
@@ -62,25 +54,26 @@ impl SlurmTask {
         let mut task = Task::new(self.rank, here.open.clone(), env.clone());
         let mut step = Step::new(GresSet::from_iter([]), self.tasks);
         step.kind = if self.is_job { StepKind::Launcher } else { StepKind::Tasks };
-        (step.gpus_per_task, step.env) = (gpus_per_task(env), env.clone());
+        (step.gpus_per_task, step.env) = (gpus_per_task(env), process.without_leftovers());
         step.gpus = match &process.record {
             Some(record) => record.pool.clone(),
             None if count == 0 => GresSet::from_iter([]),
             None if node.gres.iter().any(|gres| gres.files.is_empty() && gres.is_instance()) => self.told(env),
             None if node.constrained => self.openable(env, here, count)?,
-            None => self.numbers(env, node, count)?,
+            None => self.numbers(env, here, count)?,
         };
         task.given = process.record.as_ref().map(|record| record.given.to_vec());
         step.unseen = if self.is_job { 0 } else { count.saturating_sub(step.gpus.len()) };
         if self.is_job {
             task.env.set("SLURMD_TRES_BIND", None);
         }
-        if Binding::of_task(&task.env) != Binding::None && step.unseen == 0 && task.given.is_none() {
+        step.cpus = self.cpus(env, here).unwrap_or_default();
+        let binding = Binding::of_task(&task.env);
+        if binding != Binding::None {
             step.sharing = sharing(env, &step.gpus);
-            step.slurm =
-                (count > 1 && (node.constrained || step.sharing != Some(false))).then(machine::slurm_version).flatten();
+            step.slurm = here.slurm;
+            task.peers = peers(binding, &step, here, process.record.is_some());
         }
-        step.cpus = self.cpus(env, node).unwrap_or_default();
         Ok((step, task))
     }
 
@@ -95,6 +88,9 @@ impl SlurmTask {
             here.node.indexed().filter(|(_, gres)| gres.is_among(&here.open)).map(|(at, _)| at).collect();
         let is_unbound = self.is_job || env.get("SLURMD_TRES_BIND").is_none();
         let told = self.told(env);
+        if let Some(file) = here.absent {
+            return Err(Error::not_in_container(file));
+        }
         if open.is_empty() || open.len() > count || (is_unbound && told.len() == count && told != open) {
             return Err(Error::new(format!(
                 "Slurm gave the step {count} GPUs, but of those in gres.conf it can open '{open}'; \
@@ -105,29 +101,57 @@ impl SlurmTask {
     }
 
     /// Without `ConstrainDevices` there are only Slurm's numbers, and a bound task has only its own.
-    fn numbers(&self, env: &Environment, node: &Node, count: usize) -> Result<GresSet, Error> {
-        let told = self.told(env);
-        let on_one_node = number(env, "SLURM_JOB_NUM_NODES") == Some(1);
-        let of_job = indices(env, "SLURM_JOB_GPUS").filter(|gpus| on_one_node && gpus.len() == count);
-        match of_job {
-            _ if count == node.gres.len() => Ok(node.indexed().map(|(index, _)| index).collect()),
-            _ if told.len() == count && !may_be_positions(&told, count) => Ok(told),
-            Some(gpus) if env.get("SLURMD_TRES_BIND").is_some() => Ok(gpus),
-            _ if told.len() == count && Binding::of_task(env) == Binding::None => Ok(told),
-            _ => Err(Error::new(
-                "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
-                 add --gpu-bind=none, or use the plugin",
-            )),
+    fn numbers(&self, env: &Environment, here: &Surroundings, count: usize) -> Result<GresSet, Error> {
+        if count == here.node.gres.len() {
+            return Ok(here.node.indexed().map(|(index, _)| index).collect());
         }
+        if let Some(gpus) = here.job_gpus.as_ref().filter(|gpus| gpus.len() == count) {
+            return Ok(gpus.clone());
+        }
+        let told = self.told(env);
+        let is_unbound = self.is_job || Binding::of_task(env) == Binding::None;
+        if told.len() == count && (is_unbound || !may_be_positions(&told, count)) {
+            return Ok(told);
+        }
+        Err(Error::new(
+            "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
+             add --gpu-bind=none, or use the plugin",
+        ))
     }
 
     /// Every task's CPUs.
-    fn cpus(&self, env: &Environment, node: &Node) -> Option<Vec<CpuSet>> {
+    fn cpus(&self, env: &Environment, here: &Surroundings) -> Option<Vec<CpuSet>> {
         let binding = [env.get("SLURM_CPU_BIND_TYPE")?, env.get("SLURM_CPU_BIND_LIST")?].concat();
-        let (listed, online) =
-            (cpu_bind::task_cpus(&binding, self.tasks, &node.domains)?, Probe::default().online_cpus());
-        Some(listed.iter().map(|cpus| cpus.iter().filter(|cpu| online.contains(*cpu)).collect()).collect())
+        let listed = cpu_bind::task_cpus(&binding, self.tasks, &here.node.domains)?;
+        Some(listed.iter().map(|cpus| cpus.iter().filter(|cpu| here.online.contains(*cpu)).collect()).collect())
     }
+}
+
+/// Whether the other tasks, which Slurm bound too, know and reach the whole step as this one does.
+/// They cannot ask each other, so it follows from facts that they all have.
+fn peers(binding: Binding, step: &Step, here: &Surroundings, is_mapped: bool) -> Peers {
+    let (node, count) = (&here.node, step.gpus.len());
+    let all_know_step = count == node.gres.len() || here.job_gpus.as_ref() == Some(&step.gpus) || is_mapped;
+    if count == 1 || (!node.constrained && all_know_step) {
+        return Peers::Free;
+    }
+    match binding {
+        // This task reaches more than it was given, so all are sharing.
+        Binding::Count(each) if each < count => Peers::Free,
+        Binding::Count(_) if node.constrained => Peers::Confined,
+        Binding::Closest if all_are_closest(step, here) => Peers::Free,
+        _ => Peers::Unknown,
+    }
+}
+
+/// Whether `closest` is sure to give every task what it gave this one.
+fn all_are_closest(step: &Step, here: &Surroundings) -> bool {
+    let node = &here.node;
+    let is_near_all = |cpus: &CpuSet| {
+        let mut gpus = step.gpus.iter().map(|index| node.gpu_of(node.gres.get(index.0 as usize)?));
+        gpus.all(|gpu| gpu.is_some_and(|gpu| gpu.locality.cpus.overlap(cpus) > 0))
+    };
+    !here.has_cores || step.cpus.iter().all(|cpus| *cpus == step.cpus[0]) || step.cpus.iter().all(is_near_all)
 }
 
 /// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.
@@ -135,16 +159,31 @@ fn may_be_positions(told: &[GresIndex], count: usize) -> bool {
     told.iter().all(|index| (index.0 as usize) < count)
 }
 
-/// Slurm does not export `allow-task-sharing`, but the numbers that it wrote often betray it.
+/// Slurm does not export `allow-task-sharing`. Its numbers betray it to every task only where no
+/// index of the step is also a position. Otherwise some would move while others stayed.
 fn sharing(env: &Environment, step: &GresSet) -> Option<bool> {
-    let told = indices(env, "SLURM_STEP_GPUS")?;
-    let may_be_indices = told.iter().all(|index| step.contains(index));
-    (may_be_indices != may_be_positions(&told, step.len())).then_some(!may_be_indices)
+    let is_plain = step.iter().all(|index| index.0 as usize >= step.len());
+    let told = indices(env, "SLURM_STEP_GPUS").filter(|_| is_plain)?;
+    Some(may_be_positions(&told, step.len()))
+}
+
+/// Takes from the task's variables what the files may not say: that Slurm names GPUs by UUID.
+pub(super) fn adopt_names(node: &mut Node, process: &Process) {
+    adopt_instances(node, process);
+    let Some(task) = process.slurm.as_ref().filter(|_| process.record.is_none()) else { return };
+    let names: Vec<&str> = process.env.get("CUDA_VISIBLE_DEVICES").unwrap_or("").split(',').collect();
+    let told = task.told(&process.env);
+    let is_slurms = told.len() == names.len() && told.iter().zip(names).all(|(at, name)| is_uuid_of(node, *at, name));
+    if is_slurms && node.gres.iter().all(|gres| gres.uuid.is_none()) {
+        for at in 0..node.gres.len() {
+            node.gres[at].uuid = node.gpu_of(&node.gres[at]).and_then(|gpu| gpu.uuid.clone());
+        }
+    }
 }
 
 /// Only NVML lists MIG instances, so those that `gres.conf` leaves to `AutoDetect` are known by the
 /// UUIDs that the process was given, and by nothing else.
-pub(super) fn adopt_instances(node: &mut Node, process: &Process) {
+fn adopt_instances(node: &mut Node, process: &Process) {
     let names: Vec<&str> = process.env.get("CUDA_VISIBLE_DEVICES").unwrap_or("").split(',').take(1024).collect();
     let is_listed = |name: &&str| node.gres.iter().any(|gres| gres.uuid.as_deref() == Some(*name));
     if !names.iter().all(|name| name.starts_with("MIG-")) || names.iter().all(is_listed) {

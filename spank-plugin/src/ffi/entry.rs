@@ -36,6 +36,7 @@ macro_rules! hooks {
 hooks! {
     slurm_spank_init => Init,
     slurm_spank_init_post_opt => InitPostOpt,
+    slurm_spank_local_user_init => LocalUserInit,
     slurm_spank_user_init => UserInit,
     slurm_spank_task_post_fork => TaskPostFork,
     slurm_spank_task_init => TaskInit,

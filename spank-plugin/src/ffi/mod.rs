@@ -4,7 +4,7 @@ mod entry;
 mod private;
 mod system;
 
-pub(crate) use private::{SlurmDevice, SrunOptions, slurm_devices};
+pub(crate) use private::{ParsedOptions, SlurmDevice, slurm_devices};
 pub(crate) use system::{affinity, exit_task, set_own_variable, shared_words};
 
 /// Constants from the headers that this plugin was built against.
@@ -20,6 +20,7 @@ macro_rules! same_in_both {
     };
 }
 same_in_both!(
+    spank_context_S_CTX_ALLOCATOR,
     spank_context_S_CTX_LOCAL,
     spank_context_S_CTX_REMOTE,
     spank_item_S_JOB_ENV,

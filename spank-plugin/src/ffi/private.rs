@@ -22,30 +22,72 @@ unsafe fn symbol<T>(library: *mut c_void, name: &CStr) -> Option<T> {
     (IS_CHECKED && !address.is_null()).then(|| unsafe { transmute_copy(&address) })
 }
 
+/// Calls `visit` for each item of one of Slurm's lists, and collects what it gives.
+///
+/// # Safety
+/// `list` must be a live `list_t` whose items `visit` may be given.
+unsafe fn collect<T>(
+    list: NonNull<c_void>,
+    visit: unsafe extern "C" fn(NonNull<c_void>, *mut Vec<T>) -> c_int,
+) -> Option<Vec<T>> {
+    type ForEach<T> = unsafe extern "C" fn(
+        NonNull<c_void>,
+        unsafe extern "C" fn(NonNull<c_void>, *mut Vec<T>) -> c_int,
+        *mut Vec<T>,
+    ) -> c_int;
+    let mut items = Vec::new();
+    // SAFETY: the type is that of slurm/slurm.h, and the caller vouches for the list.
+    unsafe { symbol::<ForEach<T>>(libc::RTLD_DEFAULT, c"slurm_list_for_each")?(list, visit, &mut items) };
+    Some(items)
+}
+
 /// The options that `srun` has parsed, through the calls that Slurm's own `cli_filter` plugins use.
-pub(crate) struct SrunOptions {
+#[derive(Clone, Copy)]
+pub(crate) struct ParsedOptions {
     options: NonNull<c_void>,
     get: unsafe extern "C" fn(NonNull<c_void>, *const c_char) -> *mut c_char,
     is_set: unsafe extern "C" fn(NonNull<c_void>, *const c_char) -> bool,
     set: unsafe extern "C" fn(NonNull<c_void>, *const c_char, *const c_char, bool) -> c_int,
+    reset: unsafe extern "C" fn(NonNull<c_void>, *const c_char) -> bool,
     free: unsafe extern "C" fn(*mut *mut c_char),
 }
 
-impl SrunOptions {
-    pub fn find() -> Option<Self> {
+impl ParsedOptions {
+    /// Those of the step, or of the component that `srun` is parsing.
+    pub fn current() -> Option<Self> {
         let process = libc::RTLD_DEFAULT;
         // SAFETY: the types are those of src/common/slurm_opt.h and xmalloc.h. Only srun has
         // `sropt`, so this `opt` is srun's.
         unsafe {
             symbol::<NonNull<c_void>>(process, c"sropt")?;
+            symbol::<NonNull<c_void>>(process, c"opt_list")?;
             Some(Self {
                 options: symbol(process, c"opt")?,
                 get: symbol(process, c"slurm_option_get")?,
                 is_set: symbol(process, c"slurm_option_isset")?,
                 set: symbol(process, c"slurm_option_set")?,
+                reset: symbol(process, c"slurm_option_reset")?,
                 free: symbol(process, c"slurm_xfree")?,
             })
         }
+    }
+
+    /// Those that `srun` launches with: one set, or one for each component of a heterogeneous step.
+    pub fn of_all_components() -> Vec<Self> {
+        unsafe extern "C" fn add(options: NonNull<c_void>, all: *mut Vec<NonNull<c_void>>) -> c_int {
+            // SAFETY: `all` is the vector of `collect`.
+            unsafe { (*all).push(options) };
+            0
+        }
+
+        let Some(current) = Self::current() else { return Vec::new() };
+        // SAFETY: src/srun/opt.h declares `opt_list`, which is null or a list of slurm_opt_t. While
+        // local_user_init runs, the threads that launch other components wait.
+        let components = unsafe {
+            let list = symbol::<*const Option<NonNull<c_void>>>(libc::RTLD_DEFAULT, c"opt_list").and_then(|list| *list);
+            list.and_then(|list| collect(list, add))
+        };
+        components.map_or(vec![current], |all| all.into_iter().map(|options| Self { options, ..current }).collect())
     }
 
     pub fn get(&self, name: &CStr) -> Option<String> {
@@ -64,10 +106,16 @@ impl SrunOptions {
         unsafe { (self.is_set)(self.options, name.as_ptr()) }
     }
 
-    pub fn set(&self, name: &CStr, value: &str) -> bool {
+    /// Sets an option or, given `None`, clears it.
+    pub fn set(&self, name: &CStr, value: Option<&str>) {
         // SAFETY: both are C strings, and Slurm copies the value.
-        CString::new(value)
-            .is_ok_and(|value| unsafe { (self.set)(self.options, name.as_ptr(), value.as_ptr(), false) } == 0)
+        unsafe {
+            if let Some(value) = value.and_then(|value| CString::new(value).ok()) {
+                (self.set)(self.options, name.as_ptr(), value.as_ptr(), false);
+            } else {
+                (self.reset)(self.options, name.as_ptr());
+            }
+        }
     }
 }
 
@@ -89,27 +137,25 @@ struct GresDevice {
 
 /// `slurmstepd`'s own list of GPU devices, from which it builds the cgroups, and whether it does.
 pub(crate) fn slurm_devices() -> Option<(Vec<SlurmDevice>, bool)> {
-    type Visit = unsafe extern "C" fn(*const GresDevice, *mut Vec<SlurmDevice>) -> c_int;
-    unsafe extern "C" fn collect(device: *const GresDevice, devices: *mut Vec<SlurmDevice>) -> c_int {
-        // SAFETY: the list holds gres_device_t, and `devices` is the vector below.
-        let (&GresDevice { index, major, minor, .. }, devices) = unsafe { (&*device, &mut *devices) };
+    unsafe extern "C" fn add(device: NonNull<c_void>, devices: *mut Vec<SlurmDevice>) -> c_int {
+        // SAFETY: the list holds gres_device_t, and `devices` is the vector of `collect`.
+        let (&GresDevice { index, major, minor, .. }, devices) = unsafe { (device.cast().as_ref(), &mut *devices) };
         devices.extend((0..MAX_GRES).contains(&index).then_some(SlurmDevice { index: index as usize, major, minor }));
         0
     }
 
-    let (process, plugin, mut devices) = (libc::RTLD_DEFAULT, loaded_gpu_plugin()?, Vec::new());
-    // SAFETY: the types are those of src/plugins/gres/gpu/gres_gpu.c, src/interfaces/gres.h and
-    // slurm/slurm.h. The list is fixed once slurmstepd has started, and stays Slurm's.
+    let plugin = loaded_gpu_plugin()?;
+    // SAFETY: the types are those of src/plugins/gres/gpu/gres_gpu.c and src/interfaces/gres.h.
+    // The list is fixed once slurmstepd has started, and stays Slurm's.
     unsafe {
         let list = symbol::<unsafe extern "C" fn() -> *mut c_void>(plugin.as_ptr(), c"gres_p_get_devices");
         // Slurm's own handle keeps the library loaded.
         libc::dlclose(plugin.as_ptr());
-        let for_each: unsafe extern "C" fn(*mut c_void, Visit, *mut Vec<SlurmDevice>) -> c_int =
-            symbol(process, c"slurm_list_for_each")?;
-        let constrains: unsafe extern "C" fn() -> bool = symbol(process, c"gres_use_local_device_index")?;
-        if let Some(list) = NonNull::new(list?()) {
-            for_each(list.as_ptr(), collect, &mut devices);
-        }
+        let constrains: unsafe extern "C" fn() -> bool = symbol(libc::RTLD_DEFAULT, c"gres_use_local_device_index")?;
+        let devices = match NonNull::new(list?()) {
+            Some(list) => collect(list, add)?,
+            None => Vec::new(),
+        };
         Some((devices, constrains()))
     }
 }

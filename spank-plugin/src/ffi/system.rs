@@ -22,10 +22,15 @@ pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
     }
 }
 
-/// Sets a variable in `srun`'s own environment, which becomes the step's.
-pub(crate) fn set_own_variable(name: &str, value: &str) {
-    // SAFETY: srun is parsing its options, and sets variables at this point itself.
-    unsafe { std::env::set_var(name, value) }
+/// Sets or removes a variable in the own environment of `srun`, `sbatch` or `salloc`.
+pub(crate) fn set_own_variable(name: &str, value: Option<&str>) {
+    // SAFETY: the command is parsing its options, and sets variables at this point itself.
+    unsafe {
+        match value {
+            Some(value) => std::env::set_var(name, value),
+            None => std::env::remove_var(name),
+        }
+    }
 }
 
 /// Ends the task before it starts. Returning an error would do nothing under `optional`.

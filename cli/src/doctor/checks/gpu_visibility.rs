@@ -6,7 +6,7 @@ use gres_mapper::{Mode, Selector, Vendor};
 use super::{Check, Finding, Job, Symptom};
 use crate::inventory::{Inventory, State};
 use crate::output::{cell, counted, listed};
-use crate::process::Surroundings;
+use crate::process::{NO_PLUGIN, Surroundings};
 
 const NAME: &str = "gpu-visibility";
 const REPAIR: &str = "srun --gpu-remap ...  # or, without the plugin: srun ... gpu-remap exec -- PROGRAM";
@@ -47,7 +47,7 @@ fn run(job: &Job) -> Vec<Finding> {
     }
 
     let visible = inventory.rows.iter().filter(|row| row.ordinal.is_some()).count();
-    let tasks = process.worker.map(|worker| worker.size).or(process.slurm.as_ref().map(|task| task.tasks)).unwrap_or(1);
+    let tasks = process.local_size();
     let open = here.node.gres.iter().filter(|gres| gres.is_among(&here.open)).count();
     let is_bound = Binding::of_task(&job.env) != Binding::None;
     let takes_first = is_bound || process.record.as_ref().is_some_and(|record| record.request.mode == Mode::PerTask);
@@ -62,6 +62,7 @@ fn run(job: &Job) -> Vec<Finding> {
         findings.push(Finding::new(NAME, evidence, format!("{BY_RANK}  # to share GPUs, use --gpu-remap=per-task")));
     }
     findings.extend(conflict(job, &here));
+    findings.extend(process.lacks_plugin().then(|| Finding::new(NAME, NO_PLUGIN, "gpu-remap check  # on this node")));
     findings
 }
 

@@ -25,7 +25,9 @@ pub const CHECK: Check = Check {
 fn run(job: &Job) -> Vec<Finding> {
     let (ports, mut findings) = (Probe::default().ports(), Vec::new());
     let interfaces: Vec<_> = nix::ifaddrs::getifaddrs().into_iter().flatten().collect();
-    for (variable, separator) in [("MV2_IBA_HCA", ':'), ("UCX_NET_DEVICES", ','), ("NCCL_IB_HCA", ',')] {
+    for (variable, separator) in
+        [("MV2_IBA_HCA", ':'), ("MVP_IBA_HCA", ':'), ("UCX_NET_DEVICES", ','), ("NCCL_IB_HCA", ',')]
+    {
         // A list that begins with ^ names the cards to leave out.
         let Some(list) = job.variable(variable).filter(|list| *list != "all" && !list.starts_with('^')) else {
             continue;

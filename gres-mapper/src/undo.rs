@@ -1,0 +1,87 @@
+//! Takes a mapping back out of an environment, so that it reaches no later step or job.
+//!
+//! A mapping notes each variable that it changed, with the value that it wrote and the one that it
+//! replaced. A variable that no longer holds what we wrote is the user's, and stays.
+
+use crate::environment::is_relevant;
+use crate::launch::Launch;
+use crate::record::Record;
+use crate::{Change, Environment, Selector};
+
+/// Holds the notes: `NAME@written@replaced`, with `/` between them.
+pub const UNDO_NOTES: &str = "GPU_REMAP_UNDO";
+/// Stands for a variable that is not set. No escaped value looks like it.
+const UNSET: &str = "%";
+/// A longer value is no list of GPUs, and could push the notes over the kernel's limit for a variable.
+const LONGEST_REPLACED: usize = 4096;
+
+/// These describe one mapping and are never the user's, so they need no note.
+pub(crate) const OWN_VARIABLES: [&str; 6] =
+    ["GPU_REMAP_DEVICE", "GPU_REMAP_PCI_IDS", "GPU_REMAP_UUIDS", "GPU_REMAP_NIC", Record::VARIABLE, UNDO_NOTES];
+
+/// What restores the environment that `srun`, `sbatch` or `salloc` is about to hand to Slurm.
+pub fn before_launch(env: &Environment) -> Vec<Change> {
+    let mut changes = restoration(env);
+    changes.push(Change::new(Launch::VARIABLE, None));
+    env.difference(changes)
+}
+
+/// What restores an environment in which Slurm may since have written its own GPU variables.
+/// Those stay: Slurm's new value can equal the one that we wrote.
+pub fn after_launch(env: &Environment) -> Vec<Change> {
+    let is_slurms = |name: &str| {
+        name == "SLURM_STEP_GPUS" || Selector::SLURM_DEFAULT.iter().any(|selector| selector.name() == name)
+    };
+    let mut changes = restoration(env);
+    changes.retain(|change| !is_slurms(&change.name));
+    env.difference(changes)
+}
+
+/// The changes that take `env` to the mapping `wanted`, without an earlier mapping and with the notes.
+pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
+    let restoring = restoration(env);
+    let original = env.with(&restoring);
+    let mut mapped = env.with(&after_launch(env)).with(&wanted);
+
+    let mut names: Vec<&str> = Vec::new();
+    for change in wanted.iter().chain(&restoring) {
+        if !names.contains(&change.name.as_str()) {
+            names.push(&change.name);
+        }
+    }
+    let mut notes = Vec::new();
+    for &name in &names {
+        let (written, replaced) = (mapped.get(name), original.get(name));
+        if written != replaced && !OWN_VARIABLES.contains(&name) {
+            let replaced = replaced.filter(|value| value.len() <= LONGEST_REPLACED);
+            notes.push(format!("{name}@{}@{}", escape(written), escape(replaced)));
+        }
+    }
+    if !notes.is_empty() {
+        mapped.set(UNDO_NOTES, Some(&notes.join("/")));
+    }
+    env.difference(names.iter().map(|name| Change::new(name, mapped.get(name).map(str::to_owned))).collect())
+}
+
+fn restoration(env: &Environment) -> Vec<Change> {
+    let mut changes: Vec<Change> = Vec::new();
+    for note in env.get(UNDO_NOTES).unwrap_or("").split('/') {
+        let &[name, written, replaced] = note.split('@').collect::<Vec<_>>().as_slice() else { continue };
+        // torchrun's first worker has the same LOCAL_RANK as we gave torchrun.
+        let is_a_workers = name == "LOCAL_RANK" && env.get("LOCAL_WORLD_SIZE").is_some();
+        let stands = env.get(name) == unescape(written).as_deref() && !is_a_workers;
+        if stands && is_relevant(name) && changes.iter().all(|change| change.name != name) {
+            changes.push(Change::new(name, unescape(replaced)));
+        }
+    }
+    changes.extend(OWN_VARIABLES.map(|name| Change::new(name, None)));
+    changes
+}
+
+fn escape(value: Option<&str>) -> String {
+    value.map_or(UNSET.to_owned(), |value| value.replace('%', "%25").replace('/', "%2F").replace('@', "%40"))
+}
+
+fn unescape(text: &str) -> Option<String> {
+    (text != UNSET).then(|| text.replace("%40", "@").replace("%2F", "/").replace("%25", "%"))
+}
