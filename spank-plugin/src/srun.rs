@@ -22,9 +22,14 @@ fn prepared() -> MutexGuard<'static, Prepared> {
 
 /// Tells a component from the others, after `srun` has copied and sorted their options.
 struct Component {
-    het_group: Option<String>,
+    het_group: String,
     /// Empty if `srun` has yet to imply it.
     tres_bind: String,
+}
+
+/// The first component gets its number only after parsing.
+fn het_group(options: &ParsedOptions) -> String {
+    options.get(c"het-group").unwrap_or_else(|| "0".to_owned())
 }
 
 fn own_environment() -> Environment {
@@ -58,7 +63,7 @@ pub(crate) fn prepare(request: Request) {
 
     let mut prepared = prepared();
     if own.lifted {
-        prepared.to_lift.push(Component { het_group: parsed.get(c"het-group"), tres_bind: options.tres_bind });
+        prepared.to_lift.push(Component { het_group: het_group(&parsed), tres_bind: options.tres_bind });
     }
     let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
     prepared.launch = Some(launch);
@@ -70,11 +75,10 @@ pub(crate) fn prepare(request: Request) {
 pub(crate) fn lift_bindings() {
     let prepared = prepared();
     for options in ParsedOptions::of_all_components() {
-        let het_group = options.get(c"het-group");
         let tres_bind = options.get(c"tres-bind").unwrap_or_default();
         let is_this = |component: &Component| {
             let implied_since = component.tres_bind.is_empty() && tres_bind.starts_with("gres/gpu:single:");
-            component.het_group == het_group && (component.tres_bind == tres_bind || implied_since)
+            component.het_group == het_group(&options) && (component.tres_bind == tres_bind || implied_since)
         };
         if prepared.to_lift.iter().any(is_this) {
             options.set(c"tres-bind", lifted_binding(&tres_bind).as_deref());

@@ -14,11 +14,21 @@ DRM_MAJOR = 226
 # The drivers are given these two when they load.
 CAPABILITY_MAJOR = 508
 KFD_MAJOR = 509
+KFD_SHIM = "/usr/lib/kfd-denial.so"
+# By the start of a card's name. All others are "1: CA", as irdma is in RoCE mode.
+NODE_TYPES = {"irdma": "4: RNIC", "rdmap": "7: unspecified"}
 PCI_VENDORS = {"nvidia": "0x10de", "amd": "0x1002", "intel": "0x8086"}
 
 
 def gpus_of(node: Node, *vendors: str) -> list[Node]:
     return [gpu for gpu in node["gpus"] if gpu.get("vendor", node.get("vendor", "nvidia")) in vendors]
+
+
+def render_minors(node: Node, gpu: Node) -> list[int]:
+    """The render nodes that come with a GPU. A card that can be partitioned has eight, used or not."""
+    if gpu in gpus_of(node, "nvidia"):
+        return [gpu["render"]] if "render" in gpu else []
+    return list(range(gpu["minor"], gpu["minor"] + {None: 1, 0: 8}.get(gpu.get("partition"), 0)))
 
 
 def make_dev(root: Path, node: Node) -> None:
@@ -29,13 +39,15 @@ def make_dev(root: Path, node: Node) -> None:
         nodes |= {"nvidiactl": (NVIDIA_MAJOR, 255), f"nvidia{gpu['minor']}": (NVIDIA_MAJOR, gpu["minor"])}
         for instance in gpu.get("instances", []):
             nodes |= {f"nvidia-caps/nvidia-cap{minor}": (CAPABILITY_MAJOR, minor) for minor in instance["caps"]}
-    nodes |= {f"dri/renderD{gpu['minor']}": (DRM_MAJOR, gpu["minor"]) for gpu in gpus_of(node, "amd", "intel")}
+    nodes |= {f"dri/renderD{minor}": (DRM_MAJOR, minor) for gpu in node["gpus"] for minor in render_minors(node, gpu)}
     if gpus_of(node, "amd"):
         nodes["kfd"] = (KFD_MAJOR, 0)
+    # CUDA does not need an NVIDIA GPU's render node, so sites leave it to the group "render".
+    for_a_group = [f"dri/renderD{gpu['render']}" for gpu in node["gpus"] if "render" in gpu]
     for name, number in nodes.items():
         (dev / name).parent.mkdir(exist_ok=True)
         os.mknod(dev / name, stat.S_IFCHR, os.makedev(*number))
-        (dev / name).chmod(0o666)
+        (dev / name).chmod(0o444 if name.startswith("nvidia-caps/") else 0o660 if name in for_a_group else 0o666)
     mount(dev / "pts", "-t", "devpts", "-o", "newinstance,ptmxmode=666", "devpts")
     mount(dev / "shm", "-t", "tmpfs", "shm")
     (dev / "ptmx").symlink_to("pts/ptmx")
@@ -77,10 +89,15 @@ def make_pci_device(sysfs: Path, device: Node, vendor: str, pci_class: str) -> P
 def make_gpus(sysfs: Path, node: Node) -> None:
     for vendor, number in PCI_VENDORS.items():
         for gpu in gpus_of(node, vendor):
+            if gpu.get("partition", 0) > 0:
+                continue
             pci = make_pci_device(sysfs, gpu, number, "0x030200" if vendor == "nvidia" else "0x038000")
-            if vendor != "nvidia":
-                render = pci / "drm" / f"renderD{gpu['minor']}"
-                link(render / "device", pci)
+            if vendor == "nvidia":
+                link(sysfs / "bus/pci/drivers/nvidia" / gpu["pci"], pci)
+            for at, minor in enumerate(render_minors(node, gpu)):
+                device = sysfs / f"devices/platform/amdgpu_xcp_{minor - 129}" if at else pci
+                render = device / "drm" / f"renderD{minor}"
+                link(render / "device", device)
                 link(sysfs / "class/drm" / render.name, render)
             for tile in range(gpu.get("tiles", 0)):
                 (pci / f"tile{tile}").mkdir()
@@ -93,12 +110,21 @@ def make_kfd(sysfs: Path, node: Node) -> None:
     entries = [{"cpu_cores_count": 16, "simd_count": 0, "location_id": 0, "drm_render_minor": 0} for _ in range(2)]
     for gpu in gpus_of(node, "amd"):
         domain, bus, device, function = (int(part, 16) for part in gpu["pci"].replace(".", ":").split(":"))
-        place = {"location_id": bus << 8 | device << 3 | function, "domain": domain}
+        # A partition's number stands where the function belongs.
+        place = {"location_id": bus << 8 | device << 3 | function | gpu.get("partition", 0), "domain": domain}
         identity = {"drm_render_minor": gpu["minor"], "unique_id": int(gpu["uuid"].removeprefix("GPU-"), 16)}
         entries.append({"cpu_cores_count": 0, "simd_count": 440, "vendor_id": 0x1002} | place | identity)
     for number, entry in enumerate(entries):
         text = "".join(f"{key} {value}\n" for key, value in entry.items())
         write(sysfs / f"class/kfd/kfd/topology/nodes/{number}/properties", text)
+
+
+def hide_denied_kfd_nodes(root: Path, node: Node) -> None:
+    for number, gpu in enumerate(gpus_of(node, "amd"), start=2):
+        link(root / f"run/kfd/{number}/properties", root / f"dev/dri/renderD{gpu['minor']}")
+    if gpus_of(node, "amd"):
+        sh("cc", "-shared", "-fPIC", Path(__file__).with_name("kfd-denial.c"), "-o", f"{root}{KFD_SHIM}")
+        write(root / "etc/ld.so.preload", f"{KFD_SHIM}\n")
 
 
 def make_network_cards(sysfs: Path, node: Node) -> None:
@@ -110,6 +136,7 @@ def make_network_cards(sysfs: Path, node: Node) -> None:
         write(card / "ports/1/phys_state", "5: LinkUp\n" if up else "3: Disabled\n")
         write(card / "ports/1/link_layer", nic.get("link_layer", "InfiniBand") + "\n")
         write(card / "ports/1/rate", nic.get("rate", "200 Gb/sec (4X HDR)") + "\n")
+        write(card / "node_type", nic.get("node_type", NODE_TYPES.get(nic["name"][:5], "1: CA")) + "\n")
         link(card / "device", pci)
         link(sysfs / "class/infiniband" / nic["name"], card)
         (pci / f"net/ib{number}").mkdir(parents=True)

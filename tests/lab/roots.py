@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
+import sys
 from pathlib import Path
 
 from filesystem import sh, write
@@ -28,7 +30,20 @@ def prepare(release: str) -> Path:
         root.mkdir(parents=True)
         sh("debootstrap", "--variant=minbase", f"--include={PACKAGES}", *keyring, suite, root, "", script)
         (root / ".ready").touch()
+    check_release(root, release)
     return root
+
+
+def check_release(root: Path, release: str) -> None:
+    """A Debian suite that is still in testing moves on to newer releases of Slurm."""
+    text = (root / "usr/include/slurm/slurm_version.h").read_text()
+    (number,) = (int(digits, 16) for digits in re.findall(r"define SLURM_VERSION_NUMBER (\w+)", text))
+    found = f"{number >> 16}.{number >> 8 & 0xFF:02}"
+    if found != release:
+        sys.exit(
+            f"slurm-lab: {root} has Slurm {found}, not {release}; "
+            f"name a Debian suite that has {release} in SUITES of {__file__}, and remove that folder"
+        )
 
 
 def prepare_with_programs(release: str) -> Path:
@@ -45,6 +60,7 @@ def prepare_with_programs(release: str) -> Path:
         sh(*apt, "update")
         sh(*apt, "install", "--no-install-recommends", *PROGRAMS)
         (root / ".programs").touch()
+    check_release(root, release)
     return root
 
 

@@ -37,11 +37,14 @@ def pick(devices: list[Node], selection: str | None) -> list[Node]:
 
 
 def rocm(node: Node, report: Report) -> list[int]:
-    """ROCr filters the KFD nodes that it can open; HIP and OpenCL each index what is left."""
+    """ROCr filters the KFD nodes that it can open; HIP and OpenCL each index what is left.
+
+    HIP reads CUDA's variable only if its own is not set at all: an empty one hides every GPU.
+    """
     left = pick(
         [gpu for gpu in node["gpus"] if gpu["minor"] in numbers(report["render"])], report.get("ROCR_VISIBLE_DEVICES")
     )
-    hip = pick(left, report.get("HIP_VISIBLE_DEVICES") or report.get("CUDA_VISIBLE_DEVICES"))
+    hip = pick(left, report.get("HIP_VISIBLE_DEVICES", report.get("CUDA_VISIBLE_DEVICES")))
     opencl = pick(left, report.get("GPU_DEVICE_ORDINAL"))
     return [gpu["minor"] for gpu in hip if gpu in opencl]
 
@@ -66,8 +69,10 @@ def mig(node: Node, report: Report) -> list[int]:
         for index, (gpu, instance) in enumerate(instances)
         if gpu["minor"] in numbers(report["open"]) and set(instance["caps"]) <= set(numbers(report["caps"]))
     }
+    if "CUDA_VISIBLE_DEVICES" not in report:
+        return list(usable.values())
     chosen = []
-    for entry in report.get("CUDA_VISIBLE_DEVICES", "").split(","):
+    for entry in report["CUDA_VISIBLE_DEVICES"].split(","):
         if entry not in usable:
             break
         chosen.append(usable[entry])
@@ -82,7 +87,22 @@ def uses(node: Node, report: Report) -> list[int]:
     return [node["slurm_minors"].index(minor) if minor in node["slurm_minors"] else -1 for minor in minors]
 
 
+def in_container(report: Report, cleanenv: bool) -> Report:
+    """What Apptainer makes of a task's variables. A prefixed copy beats the plain one, with or without --cleanenv."""
+    # The report's other facts have names in lower case.
+    inside = {name: value for name, value in report.items() if name.islower() or not cleanenv}
+    for prefix in ("SINGULARITYENV_", "APPTAINERENV_"):
+        inside |= {name.removeprefix(prefix): value for name, value in report.items() if name.startswith(prefix)}
+    return inside
+
+
+def pytorch_refuses(report: Report) -> bool:
+    """On ROCm it raises an error if HIP's list is longer than the one that it indexes."""
+    hip, rocr = report.get("HIP_VISIBLE_DEVICES"), report.get("ROCR_VISIBLE_DEVICES")
+    return hip is not None and rocr is not None and hip.count(",") > rocr.count(",")
+
+
 def can_open(node: Node, report: Report) -> list[int]:
     """Return the GRES indices whose device file the kernel lets the task open."""
-    minors = numbers(report.get("render", report["open"]))
+    minors = numbers(report["open" if node.get("vendor", "nvidia") == "nvidia" else "render"])
     return [index for index, minor in enumerate(node["slurm_minors"]) if minor in minors]
