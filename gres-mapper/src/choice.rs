@@ -31,6 +31,14 @@ impl Plan<'_> {
         let peers = if reached < all { Peers::Confined } else { task.peers };
         let given = if reached < all { Ok(reachable) } else { self.given(task, binding) };
         let mode = self.placing_mode(task, binding, peers, warnings)?;
+        let may_be_positions = self.units.iter().all(|unit| (unit.index.0 as usize) < all);
+        if !self.node.constrained && self.step.unseen > 0 && may_be_positions && self.step.sharing != Some(false) {
+            warnings.push(
+                "Slurm's numbers stay, but without ConstrainDevices they may be another job's GPUs if \
+                 allow-task-sharing is on; add --gpu-bind=none, or use the plugin"
+                    .to_owned(),
+            );
+        }
         warnings.extend(self.shortfall(binding, mode.is_some()));
         match mode {
             Some(mode) => Ok(self.placed(task.rank, mode, given.unwrap_or_default())),
@@ -67,6 +75,11 @@ impl Plan<'_> {
             return Ok(self.step.lifted.then_some(Mode::PerTask));
         }
         let (mode, all) = (self.request.mode, self.units.len() + self.step.unseen);
+        if !self.node.constrained && self.step.unseen > 0 {
+            // The task has GPUs of its own and can open its peers', which is all but the nearness of per-task.
+            let has_its_own = mode == Mode::PerTask && matches!(binding, Binding::Count(_));
+            return if has_its_own { Ok(None) } else { Err(Error::step_unseen()) };
+        }
         let remedy = if binding == Binding::Shared { "--tres-bind=gres/shard:none" } else { "--gpu-bind=none" };
         let cause = match (peers, binding) {
             (Peers::Confined, _) => {

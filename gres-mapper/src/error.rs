@@ -30,6 +30,15 @@ impl Error {
         Self { message, severity: Severity::Fatal }
     }
 
+    /// For a task that needs to know all its step's GPUs, and was told only its own.
+    #[doc(hidden)]
+    pub fn step_unseen() -> Self {
+        Self::new(
+            "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
+             add --gpu-bind=none, or use the plugin",
+        )
+    }
+
     /// For a task whose container lacks the device file of one of the step's GPUs.
     #[doc(hidden)]
     pub fn not_in_container(file: crate::DeviceFile) -> Self {

@@ -37,6 +37,17 @@ impl SrunOptions {
         }
     }
 
+    /// The value of `--tres-bind` for a step that inherits its job's binding, but asks for another
+    /// number of GPUs for each task. A site's default leaves it, and the node warns.
+    pub fn corrected_binding(&self, request: Request, env: &Environment) -> Option<String> {
+        let Binding::Count(bound) = Binding::parse(&self.tres_bind, false) else { return None };
+        let asked = gpus_in_tres_per_task(&self.tres_per_task).filter(|asked| *asked != bound)?;
+        if request.site_default || !self.binding_is_implied(env) {
+            return None;
+        }
+        Some(self.tres_bind.replace(&format!("gres/gpu:per_task:{bound}"), &format!("gres/gpu:per_task:{asked}")))
+    }
+
     /// `sbatch` and `salloc` export the binding that they implied as if it had been typed.
     fn was_implied_in_job(&self, count: usize, env: &Environment) -> bool {
         env.iter().any(|(name, value)| {

@@ -38,7 +38,7 @@ impl Plan<'_> {
         let is_exact = choice.placed.is_some() || !sees_all;
         let lacks_order = !order_is_known && node.constrained && uuids.is_none() && selector.is_some();
         let slurm_named = env.get("CUDA_VISIBLE_DEVICES").map(|list| list.split(',').count());
-        if lacks_order && by_default && choice.placed.is_none() && slurm_named == Some(devices.len()) {
+        if lacks_order && !sees_all && by_default && choice.placed.is_none() && slurm_named == Some(devices.len()) {
             // Slurm lost no GPU, and its numbers may well be right in CUDA's own order.
             return Ok(Naming { devices, in_order: false, decisive: None, changes: Vec::new() });
         }

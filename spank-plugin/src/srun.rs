@@ -59,7 +59,13 @@ pub(crate) fn prepare(request: Request) {
         sharing: parsed.get(c"gres-flags").is_some_and(|flags| flags.contains("allow-task-sharing")),
         external_launcher: parsed.is_set(c"external-launcher"),
     };
-    let own = Launch::new(request, &options, &own_environment());
+    let env = own_environment();
+    let own = Launch::new(request, &options, &env);
+    if !own.lifted {
+        if let Some(binding) = options.corrected_binding(request, &env) {
+            parsed.set(c"tres-bind", Some(&binding));
+        }
+    }
 
     let mut prepared = prepared();
     if own.lifted {

@@ -70,7 +70,7 @@ impl SlurmTask {
         step.cpus = self.cpus(env, here).unwrap_or_default();
         let binding = Binding::of_task(&task.env);
         if binding != Binding::None {
-            step.sharing = sharing(env, &step.gpus);
+            step.sharing = sharing(env, &step.gpus).filter(|_| step.unseen == 0);
             step.slurm = here.slurm;
             task.peers = peers(binding, &step, here, process.record.is_some());
         }
@@ -110,13 +110,13 @@ impl SlurmTask {
         }
         let told = self.told(env);
         let is_unbound = self.is_job || Binding::of_task(env) == Binding::None;
-        if told.len() == count && (is_unbound || !may_be_positions(&told, count)) {
-            return Ok(told);
+        let is_foreign = here.job_gpus.as_ref().is_some_and(|job| told.iter().any(|index| !job.contains(index)));
+        let is_whole = told.len() == count && (is_unbound || !may_be_positions(&told, count));
+        let is_own_part = !is_unbound && (1..count).contains(&told.len());
+        if is_foreign || !(is_whole || is_own_part) {
+            return Err(Error::step_unseen());
         }
-        Err(Error::new(
-            "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
-             add --gpu-bind=none, or use the plugin",
-        ))
+        Ok(told)
     }
 
     /// Every task's CPUs.
