@@ -102,7 +102,7 @@ def start_daemons(options: argparse.Namespace) -> None:
     for i in range(1, options.nodes + 1):
         start_slurmd(f"n{i}", options)
     for _ in range(400):
-        idle = subprocess.run(["sinfo", "-hN", "-o%t"], capture_output=True, text=True, check=False)
+        idle = subprocess.run(["sinfo", "-hN", "-pgpu", "-o%t"], capture_output=True, text=True, check=False)
         if idle.stdout.split() == ["idle"] * options.nodes:
             return
         time.sleep(0.05)

@@ -191,7 +191,7 @@ def fixes_order(trial: Trial, step: Step) -> bool:
 
 def containers(trial: Trial, step: Step) -> Iterator[str]:
     for report, got in zip(step.reports, step.got, strict=True):
-        copies = {name.split("ENV_")[1] for name in report if re.search("ENV_.*(DEVICES|MASK|ORDINAL)", name)}
+        copies = {name.split("ENV_")[1] for name in report if re.search("ENV_.*(VISIBLE_DEVICES|MASK|ORDINAL)", name)}
         bare = {name: value for name, value in report.items() if name.islower()}
         if trial.by == "default" and trial.mode == "repair" and copies:
             yield "A DEFAULT MADE COPIES"

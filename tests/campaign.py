@@ -1,0 +1,57 @@
+"""`make differential`: random jobs on every lab node, judged against stock Slurm.
+
+usage: campaign.py [JOBS [SEED [FOLDER]]]. JOBS are tried in each setting, and FOLDER keeps the lab's output.
+"""
+
+import itertools
+import json
+import subprocess
+import sys
+from collections import Counter
+
+from cluster import LAB
+from products import Build
+
+WAYS = ["", "--default=repair", "--exec", "--default=per-task"]
+# Release, cgroup version, ConstrainDevices and nodes for each job. Their number shares no factor with that of the ways.
+SITES = [
+    ("24.11", "v2", "yes", 1),
+    ("26.05", "v2", "yes", 2),
+    ("24.11", "v2", "no", 2),
+    ("26.05", "v2", "yes", 1),
+    ("24.11", "v1", "yes", 2),
+    ("26.05", "v2", "no", 1),
+    ("26.05", "v1", "yes", 1),
+]
+# Without ConstrainDevices, Slurm's numbers name other GPUs than it means on the other nodes, with or without us.
+NUMBERED_RIGHT = {"crossed8", "mi300", "render4", "reversed8", "shards8", "silent4", "virtual8"}
+
+
+def settings():
+    nodes = sorted(path.stem for path in (LAB / "nodes").glob("*.json"))
+    for (node, way), site in zip(itertools.product(nodes, WAYS), itertools.cycle(SITES)):
+        release, cgroup, constrain, count = site
+        constrain = constrain if node in NUMBERED_RIGHT else "yes"
+        yield release, f"--node={node} --cgroup={cgroup} --constrain={constrain} --nodes={count} {way}"
+    for release, way in itertools.product(("24.11", "26.05"), [*WAYS, "--default=by-rank,nic"]):
+        yield release, f"--node=crossed8 --constrain=no --nodes={1 + (release == '26.05')} {way}"
+    yield "24.11", "--node=reversed8 --default=by-rank,local-rank"
+    yield "24.11", "--node=crossed8 --cgroup=v1 --constrain=no"
+
+
+def main(jobs="50", seed="1", folder=None):
+    builds, total = {release: Build(release) for release in ("24.11", "26.05")}, Counter()
+    for number, (release, words) in enumerate(settings(), start=1000 * int(seed)):
+        build = builds[release]
+        words = f"{number} --jobs={jobs} --slurm={release} {words}"
+        more = [f"--plugin={build.plugin}", f"--command={build.command}"] + [f"--log={folder}/{number}"] * bool(folder)
+        run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)
+        print(f"differential {words}\n{run.stdout}", flush=True)
+        total.update(json.loads(run.stdout.splitlines()[-1]))
+    for name, count in total.most_common():
+        print(f"{count:6}  {name}")
+    return any(name.isupper() for name in total)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
