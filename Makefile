@@ -12,7 +12,7 @@ PLUGIN = $(LIBDIR)/slurm/gpu_remap.so
 SHARE = $(DESTDIR)$(PREFIX)/share
 PYTHON = target/venv/bin/python
 
-.PHONY: build install uninstall deb rpm deps demo test lint bench fuzz
+.PHONY: build install uninstall deb rpm deps demo test lint bench differential fuzz
 
 build:
 	cargo build --release --workspace --locked
@@ -56,6 +56,9 @@ lint: deps
 bench: deps
 	cargo bench --locked -p gres-mapper --bench plan
 	PYTHONPATH=tests/lab:tests $(PYTHON) tests/bench/run.py
+
+differential: deps
+	PYTHONPATH=tests/lab:tests $(PYTHON) tests/campaign.py
 
 FUZZ_SECONDS ?= 60
 fuzz:

@@ -25,7 +25,7 @@ def assert_right(cluster, held, mode, result):
         assert [report["GPU_REMAP_DEVICE"] for report in result.reports] == [str(rank) for rank in range(len(held))]
 
 
-@pytest.mark.parametrize("node", ["amd8", "intel6", "mig6", "typed4"])
+@pytest.mark.parametrize("node", ["amd8", "mi300", "intel6", "mig6", "typed4"])
 def test_every_subset_in_every_mode(lab, subsets, node):
     cluster = lab(node)
     for held in subsets(len(cluster.node["slurm_minors"])):
@@ -46,9 +46,8 @@ def test_amds_variables_stack(lab):
     assert [] in cluster.uses(cluster.srun(flags))
     result = cluster.srun(f"{flags} --gpu-remap")
     assert sorted(cluster.uses(result)) == [[1], [2], [3], [7]]
-    assert {(report["HIP_VISIBLE_DEVICES"], report["CUDA_VISIBLE_DEVICES"]) for report in result.reports} == {
-        ("0", "0")
-    }
+    assert {report["CUDA_VISIBLE_DEVICES"] for report in result.reports} == {"0"}
+    assert "HIP_VISIBLE_DEVICES" not in result.out
     result = cluster.srun("-n2 --gpus=4 --cpu-bind=map_cpu:1,0 --gpu-remap=per-task,uuid,strict")
     assert sorted(cluster.uses(result)[0]) == [2, 3]
     assert result.reports[0]["ROCR_VISIBLE_DEVICES"].startswith("GPU-")
@@ -115,12 +114,12 @@ def test_flags_in_gres_conf_decide_which_variables_are_set(lab, flags, variables
     assert_right(cluster, HELD, "per-task", cluster.srun(f"{REPORTED} --gpu-remap=per-task,strict"))
 
 
-def detected(node, in_library_order, uuids=False):
-    """Lines of fake_gpus.conf for the node, as its vendor's library or /proc would report it."""
+def detected(node, uuids=False):
+    """Lines of fake_gpus.conf for the node, as its vendor's library would report it."""
     gpus, vendor = sorted(node["gpus"], key=lambda gpu: gpu["pci"]), node.get("vendor", "nvidia")
     path = "/dev/nvidia" if vendor == "nvidia" else "/dev/dri/renderD"
     for at, gpu in enumerate(gpus):
-        links = listed(-(other == at) for other in range(len(gpus))) if in_library_order else "(null)"
+        links = listed(-(other == at) for other in range(len(gpus)))
         yield f"model|48|(null)|{links}|{path}{gpu['minor']}|{gpu['uuid'] if uuids else '(null)'}|{vendor}_gpu_env"
 
 
@@ -132,7 +131,8 @@ def test_autodetect(lab, plugin, name, method):
     node = load_node(name)
     order = sorted(node["gpus"], key=lambda gpu: gpu["minor" if method == "nvidia" else "pci"])
     changes = {"gres_conf": [f"AutoDetect={method}"], "slurm_minors": [gpu["minor"] for gpu in order]}
-    cluster = lab(name, plugin, changes | {"fake_gpus": list(detected(node, method != "nvidia"))})
+    # Only this method runs without its vendor's library.
+    cluster = lab(name, plugin, changes | ({} if method == "nvidia" else {"fake_gpus": list(detected(node))}))
     cluster.leave_free([1, 2, 5])
     for mode in ("repair", "per-task"):
         flags = "-n3 --gpus-per-task=1 --gpu-bind=none"
@@ -144,7 +144,7 @@ def test_autodetect(lab, plugin, name, method):
 
 def test_gpus_that_slurm_names_by_uuid_stay_so(lab, build):
     node = load_node("reversed8")
-    changes = {"gres_conf": ["AutoDetect=nvml"], "fake_gpus": list(detected(node, True, uuids=True))}
+    changes = {"gres_conf": ["AutoDetect=nvml"], "fake_gpus": list(detected(node, uuids=True))}
     if build.release >= "26.05":
         changes["gres_conf"].append("Name=gpu File=/dev/nvidia[0-7] Flags=env_uuid,nvidia_gpu_env")
     cluster = lab(changes=changes)

@@ -80,3 +80,35 @@ def test_what_it_cannot_know_it_leaves_alone(lab):
     result = cluster.run(f"srun {flags} gpu-remap exec --remap by-rank task-report")
     assert result.reports == cluster.srun(flags).reports
     assert len(result.messages) == 1 and "add --gpu-bind=none" in result.err
+
+
+def test_it_does_not_take_another_components_gpus_for_the_steps(lab):
+    cluster = lab("crossed8", plugin=None, constrain="no", nodes=2)
+    cluster.run("leave-free 1,2; leave-free 5,6 n2")
+    job = "-w n1 -n2 --gpus-per-task=1 : -w n2 -n2 --gpus-per-task=1"
+    step = "srun --het-group=1 gpu-remap exec --remap per-task,strict -- task-report"
+    assert sorted(cluster.uses(cluster.sbatch(job, step))) == [[5], [6]]
+
+
+@pytest.mark.parametrize("cgroup", ["v1", "v2"])
+def test_on_an_unconstrained_node_it_asks_the_batch_script_for_the_jobs_gpus(lab, cgroup):
+    cluster = lab("crossed8", plugin=None, constrain="no", cgroup=cgroup)
+    sharing = "SLURM_JOB_GPUS=0,1,2,3 srun -n4 --gpus-per-task=1 --gres-flags=allow-task-sharing gpu-remap exec task-report"
+    cluster.leave_free([4, 5, 6, 7])
+    result = cluster.sbatch("-n4 --gpus=4", sharing)
+    assert sorted(cluster.uses(result)) == [[4], [5], [6], [7]] and result.err == ""
+    cluster.leave_free(HELD)
+    result = cluster.sbatch("-n4 --gpus=4", sharing)
+    assert sorted(cluster.uses(result)) == [[0], [1], [2], [3]] and len(result.messages) == 1
+
+
+def test_two_launchers_each_share_out_their_own_gpus(scattered):
+    launcher = """export CUDA_VISIBLE_DEVICES=$((2 * SLURM_LOCALID)),$((2 * SLURM_LOCALID + 1))
+        for rank in 0 1; do LOCAL_RANK=$rank LOCAL_WORLD_SIZE=2 gpu-remap exec --remap per-task -- task-report; done"""
+    assert scattered.uses(scattered.run(f"srun -n2 --gpus-per-task=2 --gpu-bind=none bash -c '{launcher}'")) == EACH
+
+
+def test_a_warning_appears_once_even_if_rank_0_has_none(scattered):
+    doubt = "((SLURM_LOCALID == 0)) || export SLURM_CONF=/absent; gpu-remap exec -- true"
+    (message,) = scattered.run(f"srun -n3 --gpus=2 bash -c '{doubt}'").messages
+    assert "/absent" in message

@@ -145,6 +145,7 @@ def test_a_forged_option_is_refused(lab):
     [
         "LocalInit",
         "LocalInitPostOpt",
+        "LocalLocalUserInit",
         "AllocatorInitPostOpt",
         "RemoteInit",
         "RemoteInitPostOpt",

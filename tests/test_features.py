@@ -120,3 +120,13 @@ def test_the_mapping_survives_apptainers_cleanenv(lab, apptainer):
     assert cluster.run(f"srun {JOB} {contained}").out.splitlines() == ["unset unset unset"] * 4
     inside = cluster.run(f"srun {JOB} --gpu-remap=per-task,local-rank {contained}").out.splitlines()
     assert inside == [f"{ordinal} PCI_BUS_ID 0" for ordinal in range(4)]
+
+
+@pytest.mark.any_release
+def test_a_copy_beats_the_plain_variable_as_the_judge_has_it_so_repair_makes_none(lab, apptainer):
+    cluster = lab(programs=True, bind=apptainer, plugin="default=repair")
+    contained = f"{apptainer}/bin/apptainer -s exec /srv/image printenv CUDA_VISIBLE_DEVICES"
+    assert cluster.run(f"APPTAINERENV_CUDA_VISIBLE_DEVICES=5 CUDA_VISIBLE_DEVICES=6 {contained}").out == "5\n"
+    for flag in ("", "--gpu-remap"):
+        narrowing = f"srun -n2 --gpus=2 {flag} bash -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID {contained}' | sort"
+        assert cluster.run(narrowing).out.split() == ["0", "1"]

@@ -2,7 +2,6 @@
 
 import random
 
-import pytest
 import runtimes
 from judge import parse_reports
 
@@ -16,10 +15,10 @@ FLAGS = [
     "--gpu-remap=per-task,uuid",
     "--gpu-remap=off",
 ]
-LEFT_OVER = "pgrep -c slurmstepd; find /sys/fs/cgroup -name 'job_*' | wc -l; ls -A /dev/shm /run/slurm/n1; ipcs | grep -c ^0x; true"
+# Every cgroup counts, since 26.05 names a job's by an opaque id.
+LEFT_OVER = "pgrep -c slurmstepd; find /sys/fs/cgroup -type d | sort; ls -A /dev/shm /run/slurm/n1; ipcs | grep -c ^0x; true"
 
 
-@pytest.mark.any_release
 def test_no_two_jobs_share_a_gpu_and_nothing_leaks(lab):
     """The node is unconstrained, so that only the variables keep the jobs apart."""
     cluster, chance = lab("crossed8", constrain="no"), random.Random(7)
@@ -42,6 +41,7 @@ def test_no_two_jobs_share_a_gpu_and_nothing_leaks(lab):
         script = f"echo \\$SLURM_JOB_GPUS >held{job}; until [ -e go ]; do sleep 0.1; done; xargs -P2 -d'\\n' -n1 sh -c <steps{job}"
         cluster.run(f'sbatch -n3 --gpus={gpus} --mem=100 --open-mode=append -o out{job} --wrap "{script}"')
     cluster.run("until [[ $(cat held? 2>/dev/null | wc -l) == 4 ]]; do sleep 0.1; done; touch go")
+    assert cluster.run(LEFT_OVER, root=True).out.count("step_batch\n") == len(JOBS), "it would miss a job's cgroups"
     cluster.run("while [[ -n $(squeue -h) ]] || pgrep slurmstepd >/dev/null; do sleep 0.5; done")
 
     held = [set(runtimes.numbers(cluster.run(f"cat held{job}").out.strip())) for job in range(len(JOBS))]

@@ -187,3 +187,14 @@ fn a_damaged_elf_file_gives_a_message() {
         assert!(doctor(&bytes).0 <= 1);
     }
 }
+
+#[test]
+fn exec_keeps_signal_dispositions_as_env_does() {
+    for setup in ["", "trap '' PIPE HUP"] {
+        let show = "grep ^Sig[IB] /proc/self/status";
+        let script = format!("{setup}\nenv {show}; echo; {PROGRAM} exec --remap off -- {show}; echo");
+        let output = String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap();
+        let masks: Vec<&str> = output.split("\n\n").collect();
+        assert!(masks[0].contains("SigIgn") && masks[0] == masks[1], "{output}");
+    }
+}
