@@ -106,5 +106,5 @@ def start_daemons(options: argparse.Namespace) -> None:
         if idle.stdout.split() == ["idle"] * options.nodes:
             return
         time.sleep(0.05)
-    subprocess.run("tail -n 15 /var/log/slurm*.log >&2", shell=True, check=False)
+    subprocess.run("tail -n 15 /var/log/slurmctld.log /var/log/slurmd-n1.log >&2", shell=True, check=False)
     sys.exit("slurm-lab: the nodes did not come up")

@@ -93,7 +93,8 @@ def make_gpus(sysfs: Path, node: Node) -> None:
                 continue
             pci = make_pci_device(sysfs, gpu, number, "0x030200" if vendor == "nvidia" else "0x038000")
             if vendor == "nvidia":
-                link(sysfs / "bus/pci/drivers/nvidia" / gpu["pci"], pci)
+                # Only AutoDetect=nvidia reads this. It would spread one CPU over both of Slurm's sockets, and refuse that.
+                write(sysfs / "bus/pci/drivers/nvidia" / gpu["pci"] / "local_cpulist", "0-1\n")
             for at, minor in enumerate(render_minors(node, gpu)):
                 device = sysfs / f"devices/platform/amdgpu_xcp_{minor - 129}" if at else pci
                 render = device / "drm" / f"renderD{minor}"
