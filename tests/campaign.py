@@ -45,7 +45,9 @@ def main(jobs="50", seed="1", folder=None):
         build = builds[release]
         words = f"{number} --jobs={jobs} --slurm={release} {words}"
         more = [f"--plugin={build.plugin}", f"--command={build.command}"] + [f"--log={folder}/{number}"] * bool(folder)
-        run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)
+        run = subprocess.run(
+            [LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False
+        )
         print(f"differential {words}\n{run.stdout}", flush=True)
         total.update(json.loads(run.stdout.splitlines()[-1]))
     for name, count in total.most_common():

@@ -93,7 +93,9 @@ def test_it_does_not_take_another_components_gpus_for_the_steps(lab):
 @pytest.mark.parametrize("cgroup", ["v1", "v2"])
 def test_on_an_unconstrained_node_it_asks_the_batch_script_for_the_jobs_gpus(lab, cgroup):
     cluster = lab("crossed8", plugin=None, constrain="no", cgroup=cgroup)
-    sharing = "SLURM_JOB_GPUS=0,1,2,3 srun -n4 --gpus-per-task=1 --gres-flags=allow-task-sharing gpu-remap exec task-report"
+    sharing = (
+        "SLURM_JOB_GPUS=0,1,2,3 srun -n4 --gpus-per-task=1 --gres-flags=allow-task-sharing gpu-remap exec task-report"
+    )
     cluster.leave_free([4, 5, 6, 7])
     result = cluster.sbatch("-n4 --gpus=4", sharing)
     assert sorted(cluster.uses(result)) == [[4], [5], [6], [7]] and result.err == ""

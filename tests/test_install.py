@@ -27,7 +27,10 @@ def make(as_root, build):
 
 def test_the_plugin_links_only_the_c_runtime_and_exports_only_its_spank_symbols(as_root, build):
     exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", build.plugin).stdout.splitlines()}
-    hooks = {f"slurm_spank_{hook}" for hook in ("init", "init_post_opt", "local_user_init", "user_init", "task_post_fork", "task_init")}
+    hooks = {
+        f"slurm_spank_{hook}"
+        for hook in ("init", "init_post_opt", "local_user_init", "user_init", "task_post_fork", "task_init")
+    }
     assert exported == hooks | {"plugin_name", "plugin_type", "plugin_version"}
     needed = [line.split()[-1] for line in run("objdump", "-p", build.plugin).stdout.splitlines() if "NEEDED" in line]
     assert "libc.so.6" in needed and all(

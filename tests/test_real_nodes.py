@@ -23,7 +23,9 @@ def test_a_step_that_takes_part_of_its_jobs_gpus(lab, cgroup, plugin):
     assert cluster.uses(cluster.run(step.format("--gres=none"))) == [[], []]
 
 
-@pytest.mark.parametrize(("node", "file", "mode"), [("mig6", "nvidia-caps/nvidia-cap12", "444"), ("render4", "dri/renderD128", "660")])
+@pytest.mark.parametrize(
+    ("node", "file", "mode"), [("mig6", "nvidia-caps/nvidia-cap12", "444"), ("render4", "dri/renderD128", "660")]
+)
 def test_files_that_the_user_cannot_write(lab, node, file, mode):
     cluster = lab(node)
     assert cluster.run(f"stat -c %a /dev/{file}").out.strip() == mode

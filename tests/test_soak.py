@@ -16,7 +16,9 @@ FLAGS = [
     "--gpu-remap=off",
 ]
 # Every cgroup counts, since 26.05 names a job's by an opaque id.
-LEFT_OVER = "pgrep -c slurmstepd; find /sys/fs/cgroup -type d | sort; ls -A /dev/shm /run/slurm/n1; ipcs | grep -c ^0x; true"
+LEFT_OVER = (
+    "pgrep -c slurmstepd; find /sys/fs/cgroup -type d | sort; ls -A /dev/shm /run/slurm/n1; ipcs | grep -c ^0x; true"
+)
 
 
 def test_no_two_jobs_share_a_gpu_and_nothing_leaks(lab):

@@ -25,19 +25,19 @@ batch() {
 }
 
 # For a task: submits a job, which starts when the task's own has ended.
-submit() { sbatch -Q -o submitted "$@"; }
+submit() { sbatch -Q -o /dev/null "$@"; }
 export -f submit
 
 # try CASE NAME COMMAND
 try() {
   local status
   echo "@@ $1 $2"
-  rm -f submitted
+  rm -f report.*
   eval "$3" 2>&1 </dev/null
   status=$?
   ((status == 0)) || scancel -p "$SLURM_PARTITION"
   settle
-  [[ ! -e submitted ]] || cat submitted
+  cat report.* 2>/dev/null
   echo "@@ status $status"
   return $status
 }

@@ -76,7 +76,7 @@ def extras(chance: Random, gpus: int, for_step: bool) -> str:
         (0.1, "--export=" + chance.choice(exports)),
     ]
     if for_step:
-        cpus = chance.choice(["none", "cores", "map_cpu:0,1", "map_cpu:1,1,0", "mask_cpu:2,1,3"])
+        cpus = chance.choice(["none", "cores", "cores", "map_cpu:0,1", "map_cpu:1,1,0", "mask_cpu:2,1,3"])
         choices += [(0.2, "--gres-flags=allow-task-sharing"), (0.15, "--exact"), (0.3, f"--cpu-bind={cpus}")]
     return " ".join(flag for odds, flag in choices if chance.random() < odds)
 

@@ -135,6 +135,9 @@ def mapped(trial: Trial, step: Step, stock: Run, run: Run) -> Iterator[str]:
         if trial.mode == "repair":
             yield from repaired(trial, step)
             yield from afterwards(trial, step)
+        elif len(step.reports) == 1 and "SLURMD_TRES_BIND" in step.reports[0]:
+            # A lone task is not placed, and from 25.11 keeps a binding that the user typed.
+            yield from repaired(trial, step)
         elif not run.said("stays"):
             yield from placed(trial, step, stock, run)
         elif len(run.steps()) == 1 and trial.job.command.count("srun") == 1:
@@ -150,14 +153,12 @@ def left_by_default(trial: Trial, step: Step) -> str | None:
         return "note: a default adds no variable" if step.got == step.was or not step.was else "DEFAULT CHANGED GPUS"
     if not chosen:
         return None
-    lifted = trial.mode != "repair" and "SLURMD_TRES_BIND" in (step.stock or [{}])[0].keys() - step.reports[0].keys()
-    if lifted and all(map(step.is_own, step.was)) and not all(map(step.is_own, step.got)):
+    if not step.was or not all(map(step.is_own, step.was)):
+        return "note: a default keeps the user's selection"
+    if not all(map(step.is_own, step.got)):
         return "USER'S SELECTION BROKEN"
-    if (
-        not lifted
-        and step.was
-        and any(report[name] != value for report in step.reports for name, value in chosen.items())
-    ):
+    lifted = "SLURMD_TRES_BIND" in step.stock[0].keys() - step.reports[0].keys()
+    if not lifted and any(report[name] != value for report in step.reports for name, value in chosen.items()):
         return "USER'S SELECTION CHANGED"
     return "note: a default keeps the user's selection"
 
