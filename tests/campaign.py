@@ -39,7 +39,7 @@ def settings():
     yield "24.11", "--node=crossed8 --cgroup=v1 --constrain=no"
 
 
-def main(jobs="50", seed="1", folder=None):
+def main(jobs="56", seed="1", folder=None):
     builds, total = {release: Build(release) for release in ("24.11", "26.05")}, Counter()
     for number, (release, words) in enumerate(settings(), start=1000 * int(seed)):
         build = builds[release]

@@ -23,7 +23,7 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
     ],
 )
 def test_random_jobs(as_root, build, words):
-    more = [f"--slurm={build.release}", f"--plugin={build.plugin}", f"--command={build.command}", "--jobs=16"]
+    more = [f"--slurm={build.release}", f"--plugin={build.plugin}", f"--command={build.command}", "--jobs=21"]
     run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)
     assert run.returncode == 0, run.stdout
     assert json.loads(run.stdout)["valid jobs"] >= 4

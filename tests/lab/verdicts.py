@@ -116,11 +116,10 @@ def mapped(trial: Trial, step: Step, stock: Run, run: Run) -> Iterator[str]:
         yield leaves
         return
     foreign = set().union(*step.got) - step.held
-    if foreign and trial.by == "exec" and "allow-task-sharing" in trial.job.command:
-        if not step.was or foreign <= set().union(*step.was):
-            yield "note: Slurm's own numbers are another job's, and exec cannot tell"
-            return
-    if foreign:
+    is_slurms_error = "allow-task-sharing" in trial.job.command and (not step.was or foreign <= set().union(*step.was))
+    if foreign and trial.by == "exec" and is_slurms_error:
+        yield "note: Slurm's own numbers are another job's, and exec cannot tell"
+    elif foreign:
         yield "FOREIGN GPU"
     elif step.held and not all(step.got):
         yield "NO GPU"
@@ -216,15 +215,10 @@ def afterwards(trial: Trial, step: Step) -> Iterator[str]:
             continue
         for name in names.get(trial.node.get("vendor", "nvidia"), ["CUDA_VISIBLE_DEVICES"]):
             pick = int(ours["local"]) % len(was)
-            by_rank = [report | {name: str(pick)} for report in (stock, ours)]
-            from_list = [
-                report | {name: report.get(name, "").split(",")[pick:][:1][0]}
-                for report in (stock, ours)
-                if report.get(name, "").count(",") >= pick and name in report
-            ]
-            for pair in (by_rank, from_list):
-                if len(pair) == 2:
-                    yield from narrowed(trial, step, *pair)
+            yield from narrowed(trial, step, stock | {name: str(pick)}, ours | {name: str(pick)})
+            lists = [report[name].split(",") for report in (stock, ours) if name in report]
+            if len(lists) == 2 and pick < min(map(len, lists)):
+                yield from narrowed(trial, step, stock | {name: lists[0][pick]}, ours | {name: lists[1][pick]})
 
 
 def narrowed(trial: Trial, step: Step, stock: Report, ours: Report) -> Iterator[str]:
