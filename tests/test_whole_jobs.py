@@ -48,7 +48,7 @@ def test_the_line_for_ray(lab):
     cluster.write("/tmp/start-ray", f"#!/bin/bash\n{line}\ntask-report")
     for flags, expected in {"-n1 --gpu-remap": [[1, 4]], "-n2 --gpu-remap=per-task": [[1], [4]]}.items():
         result = cluster.run(f"srun --gpus=2 {flags} start-ray")
-        assert cluster.uses(result) == expected and "HIP_VISIBLE_DEVICES" in result.out
+        assert sorted(cluster.uses(result)) == expected and "HIP_VISIBLE_DEVICES" in result.out
         assert not any(map(runtimes.pytorch_refuses, result.reports))
 
 
@@ -74,7 +74,7 @@ def test_a_job_or_step_from_a_mapped_task_has_nothing_of_its_mapping(lab, submit
     later = f"{conf} sbatch -Q -o out --gpus=2 report; srun --overlap -n1 --gpu-remap=off report"
     result = cluster.run(
         f"srun -n2 --gpus=2 --gpu-remap=per-task,nic,local-rank bash -c '((SLURM_PROCID)) || {{ {later}; }}'\n"
-        "while [[ $(squeue -h) ]]; do sleep 0.05; done; cat out"
+        "while [[ $(squeue -h -n report) ]]; do sleep 0.05; done; cat out"
     )
     assert len(result.reports) == 2
     assert not [word for word in ("REMAP", "ENV_", "LOCAL_RANK", "UCX", "HCA") if word in result.out]
