@@ -28,6 +28,7 @@ pub fn is_relevant(name: &str) -> bool {
         "SLURM_SHARDS_ON_NODE",
         "SLURM_STEP_GPUS",
         "SLURM_STEP_ID",
+        "SLURM_TASK_PID",
         "SLURM_TRES_BIND",
         "SLURM_TRES_PER_TASK",
         "UCX_NET_DEVICES",

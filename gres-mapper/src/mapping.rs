@@ -3,6 +3,7 @@
 use crate::choice::Choice;
 use crate::naming::Naming;
 use crate::record::Record;
+use crate::selection::{Selection, select};
 use crate::vendor::runtime_devices;
 use crate::{Change, Error, Gpu, GresIndex, GresSet, List, Mode, Ordinal, Plan, Selector, StepKind, Task, Vendor};
 use crate::{containers, undo};
@@ -71,8 +72,9 @@ impl<'a> Plan<'a> {
             Some(vendor) => {
                 let choice = self.choose(task, &mut mapping.warnings)?;
                 let naming = self.name(vendor, task, &choice, &mut mapping.warnings)?;
-                let decisive = naming.decisive;
-                self.describe(task, &choice, naming, &mut mapping);
+                let selection = select(self, &task.env, &naming, choice.placed.is_some())?;
+                let decisive = selection.decisive;
+                self.describe(task, &choice, &naming, selection, &mut mapping);
                 decisive.into_iter().collect()
             }
             None => self.hide_all(task, &mut mapping.changes),
@@ -104,8 +106,8 @@ impl<'a> Plan<'a> {
         decisive
     }
 
-    fn describe(&self, task: &Task, choice: &Choice, naming: Naming, mapping: &mut Mapping<'a>) {
-        let Naming { devices, in_order, mut changes, .. } = naming;
+    fn describe(&self, task: &Task, choice: &Choice, naming: &Naming, selection: Selection, mapping: &mut Mapping<'a>) {
+        let (devices, mut changes) = (&naming.devices, selection.changes);
         let mut seen: Vec<usize> = devices.iter().map(|(_, unit)| *unit).collect();
         seen.dedup();
         // Where all tasks see the whole step, programs pick by local rank.
@@ -117,7 +119,7 @@ impl<'a> Plan<'a> {
         if self.step.kind != StepKind::Standalone {
             changes.push(Change::set("SLURM_STEP_GPUS", mapping.indices().iter().copied().collect::<GresSet>()));
         }
-        if in_order {
+        if selection.is_certain {
             let pci: Option<List<_>> = mapping.gpus.iter().map(|(_, gpu)| gpu.map(|gpu| gpu.pci)).collect();
             let uuids: Option<List<_>> = seen.iter().map(|unit| self.uuid(*unit)).collect();
             changes.extend(pci.map(|list| Change::set("GPU_REMAP_PCI_IDS", list)));

@@ -2,19 +2,27 @@
 
 use crate::choice::Choice;
 use crate::numbers::List;
-use crate::slurm_names::is_slurms;
 use crate::sort::sort_by_key;
 use crate::vendor::runtime_devices;
-use crate::{Change, Environment, Error, Gpu, Mode, Ordinal, Plan, Selector, StepKind, Task, Vendor};
+use crate::{Environment, Error, Gpu, Mode, Ordinal, Plan, StepKind, Task, Vendor};
 
 pub(crate) struct Naming {
+    pub vendor: Vendor,
     /// The devices that the task sees, in order: the runtime's number, and a place in `Plan::units`.
     pub devices: Vec<(Ordinal, usize)>,
-    /// Whether the runtime is sure to list just those, in that order.
-    pub in_order: bool,
-    /// The variable without which the task would get other GPUs, or another order.
-    pub decisive: Option<Selector>,
-    pub changes: Vec<Change>,
+    /// Their UUIDs, where Slurm or the user wants them selected so.
+    pub uuids: Option<String>,
+    /// Whether they are all that it can open, so that it would be right with no variable at all.
+    pub sees_all: bool,
+    /// Whether the runtime numbers what it can open in one way, whatever `CUDA_DEVICE_ORDER` says.
+    pub one_model: bool,
+}
+
+impl Naming {
+    /// Whether the runtime's numbers are sure to be these in the environment `env`.
+    pub fn order_is_known(&self, env: &Environment) -> bool {
+        self.one_model || env.get("CUDA_DEVICE_ORDER") == Some("PCI_BUS_ID")
+    }
 }
 
 impl Plan<'_> {
@@ -25,92 +33,15 @@ impl Plan<'_> {
         choice: &Choice,
         warnings: &mut Vec<String>,
     ) -> Result<Naming, Error> {
-        let (node, env, by_default) = (self.node, &task.env, self.request.site_default);
-        let present = runtime_devices(node, vendor, &task.open, env);
+        let present = runtime_devices(self.node, vendor, &task.open, &task.env);
         let devices = self.ordered_devices(vendor, &present, choice, warnings);
-        let uuids = self.uuids_to_select_by(vendor, &devices, warnings)?;
-        let sees_all = self.sees_all(task, &present, &devices);
-        let selector = self.selecting_variable(vendor, env, choice, !sees_all, uuids.is_some());
-
-        // CUDA puts the fastest model first. Fixing the order changes what cuda:0 is, also for a script
-        // that narrows the list, so with two models it is done only where the mapping depends on it.
-        let mut order_is_known = vendor.order_is_known(&present, env.get("CUDA_DEVICE_ORDER"));
-        let is_exact = choice.placed.is_some() || !sees_all;
-        let lacks_order = !order_is_known && node.constrained && uuids.is_none() && selector.is_some();
-        let slurm_named = env.get("CUDA_VISIBLE_DEVICES").map(|list| list.split(',').count());
-        if lacks_order && !sees_all && by_default && choice.placed.is_none() && slurm_named == Some(devices.len()) {
-            // Slurm lost no GPU, and its numbers may well be right in CUDA's own order.
-            return Ok(Naming { devices, in_order: false, decisive: None, changes: Vec::new() });
-        }
-        let can_set_order = vendor == Vendor::Nvidia
-            && node.constrained
-            && selector.is_some()
-            && env.get("CUDA_DEVICE_ORDER").is_none();
-        if lacks_order && is_exact && !can_set_order {
-            return Err(Error::new(
-                "CUDA_DEVICE_ORDER is not PCI_BUS_ID and the GPUs differ in model, so their ordinals are unknown; \
-                 unset it, or add the word uuid",
-            ));
-        }
-        let wants_order =
-            if lacks_order { is_exact || (self.request.nic && !by_default) } else { order_is_known && !by_default };
-
-        let ordinals: List<Ordinal> = devices.iter().map(|(ordinal, _)| *ordinal).collect();
-        let names = uuids.clone().unwrap_or_else(|| ordinals.to_string());
-        let mut changes = Vec::new();
-        for &other in Selector::ALL {
-            if Some(other) == selector {
-                changes.push(Change::set(other.name(), &names));
-            } else if other != vendor.selector() && self.may_rewrite(other, env) {
-                changes.extend(vendor.beside(other, selector, node, &ordinals));
-            }
-        }
-        let one_model = vendor.order_is_known(&present, None);
-        if can_set_order && wants_order {
-            changes.push(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"));
-            order_is_known = true;
-        }
-        let in_order =
-            (uuids.is_some() || order_is_known) && (selector.is_some() || sees_all) && !self.keeps_users_selection(env);
-        let is_decisive = !sees_all || (choice.placed.is_some() && !one_model);
-        Ok(Naming { devices, in_order, decisive: selector.filter(|_| is_decisive), changes })
-    }
-
-    /// Whether the variable is in use and ours to change. A site's default changes only Slurm's own.
-    fn may_rewrite(&self, selector: Selector, env: &Environment) -> bool {
-        if self.request.site_default {
-            is_slurms(selector, self.node, self.step, env)
-        } else {
-            self.node.selectors.contains(&selector) || env.get(selector.name()).is_some()
-        }
-    }
-
-    /// Whether the user chose GPUs in a variable that Slurm leaves alone, and that we therefore must.
-    pub(crate) fn keeps_users_selection(&self, env: &Environment) -> bool {
-        let variables = self.vendor.map_or(&[][..], Vendor::variables);
-        variables.iter().any(|&selector| env.get(selector.name()).is_some() && !self.may_rewrite(selector, env))
-    }
-
-    /// The variable to name the task's GPUs in. One that is not in use is added only where the task
-    /// would be wrong without it, and by a site's default only for a placement.
-    fn selecting_variable(
-        &self,
-        vendor: Vendor,
-        env: &Environment,
-        choice: &Choice,
-        hides_some: bool,
-        by_uuid: bool,
-    ) -> Option<Selector> {
-        let own = vendor.selector();
-        if self.may_rewrite(own, env) {
-            return Some(own);
-        }
-        // ROCm's own variable would outrank CUDA's, which HIP reads too.
-        if vendor == Vendor::Amd && !by_uuid && is_slurms(Selector::Cuda, self.node, self.step, env) {
-            return Some(Selector::Cuda);
-        }
-        let may_add = !self.request.site_default || choice.placed.is_some();
-        (may_add && (hides_some || by_uuid)).then_some(own)
+        Ok(Naming {
+            vendor,
+            uuids: self.uuids_to_select_by(vendor, &devices, warnings)?,
+            sees_all: self.sees_all(task, &present, &devices),
+            one_model: vendor.order_is_known(&present, None),
+            devices,
+        })
     }
 
     /// Whether the devices are all that the task can open, in the order that it would find them in.

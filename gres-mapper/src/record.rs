@@ -61,7 +61,8 @@ impl Record {
 }
 
 fn task_of(env: &Environment) -> String {
-    let parts = ["SLURMD_NODENAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID"];
+    // A batch script may have inherited the number that one of its steps then gets, but not that task's process.
+    let parts = ["SLURMD_NODENAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_TASK_PID"];
     parts.map(|name| env.get(name).filter(|value| value.len() <= 255).unwrap_or("")).join(".")
 }
 

@@ -29,9 +29,6 @@ pub fn before_launch(env: &Environment) -> Vec<Change> {
 /// What restores an environment in which Slurm may since have written its own GPU variables.
 /// Those stay: Slurm's new value can equal the one that we wrote.
 pub fn after_launch(env: &Environment) -> Vec<Change> {
-    let is_slurms = |name: &str| {
-        name == "SLURM_STEP_GPUS" || Selector::SLURM_DEFAULT.iter().any(|selector| selector.name() == name)
-    };
     let mut changes = restoration(env);
     changes.retain(|change| !is_slurms(&change.name));
     env.difference(changes)
@@ -40,27 +37,33 @@ pub fn after_launch(env: &Environment) -> Vec<Change> {
 /// The changes that take `env` to the mapping `wanted`, without an earlier mapping and with the notes.
 pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
     let restoring = restoration(env);
-    let original = env.with(&restoring);
-    let mut mapped = env.with(&after_launch(env)).with(&wanted);
-
     let mut names: Vec<&str> = Vec::new();
     for change in wanted.iter().chain(&restoring) {
         if !names.contains(&change.name.as_str()) {
             names.push(&change.name);
         }
     }
-    let mut notes = Vec::new();
-    for &name in &names {
-        let (written, replaced) = (mapped.get(name), original.get(name));
-        if written != replaced && !OWN_VARIABLES.contains(&name) {
-            let replaced = replaced.filter(|value| value.len() <= LONGEST_REPLACED);
-            notes.push(format!("{name}@{}@{}", escape(written), escape(replaced)));
+    let (mut changes, mut notes) = (Vec::new(), Vec::new());
+    for name in names.into_iter().filter(|name| *name != UNDO_NOTES) {
+        let last_in = |changes: &'_ [Change]| changes.iter().rposition(|change| change.name == name);
+        let now = env.get(name);
+        let original = last_in(&restoring).map_or(now, |at| restoring[at].value.as_deref());
+        let unless_wanted = if is_slurms(name) { now } else { original };
+        let written = last_in(&wanted).map_or(unless_wanted, |at| wanted[at].value.as_deref());
+        if written != now {
+            changes.push(Change::new(name, written.map(str::to_owned)));
+        }
+        if written != original && !OWN_VARIABLES.contains(&name) {
+            let replaced = original.filter(|value| value.len() <= LONGEST_REPLACED);
+            notes.push([name, &escape(written), &escape(replaced)].join("@"));
         }
     }
-    if !notes.is_empty() {
-        mapped.set(UNDO_NOTES, Some(&notes.join("/")));
-    }
-    env.difference(names.iter().map(|name| Change::new(name, mapped.get(name).map(str::to_owned))).collect())
+    changes.push(Change::new(UNDO_NOTES, (!notes.is_empty()).then(|| notes.join("/"))));
+    env.difference(changes)
+}
+
+fn is_slurms(name: &str) -> bool {
+    name == "SLURM_STEP_GPUS" || Selector::SLURM_DEFAULT.iter().any(|selector| selector.name() == name)
 }
 
 fn restoration(env: &Environment) -> Vec<Change> {
@@ -74,7 +77,8 @@ fn restoration(env: &Environment) -> Vec<Change> {
             changes.push(Change::new(name, unescape(replaced)));
         }
     }
-    changes.extend(OWN_VARIABLES.map(|name| Change::new(name, None)));
+    changes
+        .extend(OWN_VARIABLES.into_iter().filter(|name| env.get(name).is_some()).map(|name| Change::new(name, None)));
     changes
 }
 

@@ -1,6 +1,7 @@
 //! What `exec` makes of a task, from facts alone.
 
 use gres_mapper::internal::Outcome;
+use gres_mapper::{GresSet, Node, Request};
 
 use super::*;
 
@@ -124,4 +125,15 @@ fn a_container_without_device_files_is_named_as_the_cause() {
     let here = Surroundings { open: Vec::new(), absent: "/dev/nvidia0".parse().ok(), ..here("0") };
     let said = exec("repair", &process(0, false, "SLURM_GPUS_ON_NODE=1 CUDA_VISIBLE_DEVICES=0"), &here).1;
     assert!(said.contains("container") && !said.contains("administrator"), "{said}");
+}
+
+#[test]
+fn the_batch_scripts_record_is_not_that_of_a_step_whose_number_it_inherited() {
+    let in_script = process(0, false, "SLURM_TASK_PID=7 SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5");
+    let (mut env, here) = (in_script.env.clone(), here(""));
+    let (step, task) = in_script.as_task(&here).unwrap();
+    env.apply(gres_mapper::plan(&here.node, &step, Request::default()).unwrap().map(&task).unwrap().changes());
+    let record = format!("{}={}", Record::VARIABLE, env.get(Record::VARIABLE).unwrap());
+    let in_step = process(0, false, &format!("{record} SLURM_GPUS_ON_NODE=1 SLURM_STEP_GPUS=5 CUDA_VISIBLE_DEVICES=5"));
+    assert_eq!(exec("per-task", &in_step, &here).0, "5");
 }
