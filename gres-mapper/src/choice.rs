@@ -26,7 +26,7 @@ impl Plan<'_> {
                  ask an administrator to run 'gpu-remap check' on this node"
             )));
         }
-        let peers = if reached < all { Peers::Confined } else { task.peers };
+        let peers = if reached < all && task.peers == Peers::Free { Peers::Confined } else { task.peers };
         let given = if reached < all { Ok(reachable) } else { self.given(task, binding) };
         let mode = self.placing_mode(task, binding, peers, warnings)?;
         let may_be_positions = self.units.iter().all(|unit| (unit.index.0 as usize) < all);

@@ -127,21 +127,32 @@ impl SlurmTask {
     }
 }
 
-/// Whether the other tasks, which Slurm bound too, know and reach the whole step as this one does.
+/// Whether the other tasks, which Slurm bound too, know and reach as much of the step as this one.
 /// They cannot ask each other, so it follows from facts that they all have.
 fn peers(binding: Binding, step: &Step, here: &Surroundings, is_mapped: bool) -> Peers {
-    let (node, count) = (&here.node, step.gpus.len());
+    let (node, count) = (&here.node, step.gpus.len() + step.unseen);
     let all_know_step = count == node.gres.len() || here.job_gpus.as_ref() == Some(&step.gpus) || is_mapped;
     if count == 1 || (!node.constrained && all_know_step) {
         return Peers::Free;
     }
     match binding {
-        // This task reaches more than it was given, so all are sharing.
+        // Either all are confined, or all are sharing.
         Binding::Count(each) if each < count => Peers::Free,
         Binding::Count(_) if node.constrained => Peers::Confined,
         Binding::Closest if all_are_closest(step, here) => Peers::Free,
+        Binding::Explicit if !has_full_mask(&step.env, count) => Peers::Free,
         _ => Peers::Unknown,
     }
+}
+
+/// Whether `mask_gpu` gives some task all the step's `count` GPUs.
+fn has_full_mask(env: &Environment, count: usize) -> bool {
+    let Some((_, masks)) = env.get("SLURMD_TRES_BIND").and_then(|binding| binding.split_once("mask")) else {
+        return false;
+    };
+    masks.split([':', ',', '+']).any(|entry| {
+        cpu_bind::number(entry.split('*').next().unwrap_or("")).is_some_and(|mask| mask.count_ones() as usize >= count)
+    })
 }
 
 /// Whether `closest` is sure to give every task what it gave this one.
@@ -151,7 +162,9 @@ fn all_are_closest(step: &Step, here: &Surroundings) -> bool {
         let mut gpus = step.gpus.iter().map(|index| node.gpu_of(node.gres.get(index.0 as usize)?));
         gpus.all(|gpu| gpu.is_some_and(|gpu| gpu.locality.cpus.overlap(cpus) > 0))
     };
-    !here.has_cores || step.cpus.iter().all(|cpus| *cpus == step.cpus[0]) || step.cpus.iter().all(is_near_all)
+    !here.has_cores
+        || step.cpus.iter().all(|cpus| *cpus == step.cpus[0])
+        || (step.unseen == 0 && step.cpus.iter().all(is_near_all))
 }
 
 /// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.

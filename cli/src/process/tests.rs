@@ -137,3 +137,14 @@ fn the_batch_scripts_record_is_not_that_of_a_step_whose_number_it_inherited() {
     let in_step = process(0, false, &format!("{record} SLURM_GPUS_ON_NODE=1 SLURM_STEP_GPUS=5 CUDA_VISIBLE_DEVICES=5"));
     assert_eq!(exec("per-task", &in_step, &here).0, "5");
 }
+
+#[test]
+fn by_rank_stops_all_of_a_nodes_tasks_or_none() {
+    let stops = |masks: &str, held: &str| {
+        let bound = format!("SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES=0 SLURMD_TRES_BIND=gres/gpu:mask_gpu:{masks}");
+        let task = process(0, false, &format!("{bound} SLURM_STEP_GPUS={held}"));
+        !exec("by-rank", &task, &here(held)).1.contains("Slurm's choice of GPUs stays")
+    };
+    assert!(stops("0x1,0x2", "4"));
+    assert!(!stops("0x1,0x3*2", "4") && !stops("0x1,0x3*2", "4,5"));
+}
