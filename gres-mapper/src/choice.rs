@@ -75,8 +75,9 @@ impl Plan<'_> {
         let (mode, all) = (self.request.mode, self.units.len() + self.step.unseen);
         if !self.node.constrained && self.step.unseen > 0 {
             // The task has GPUs of its own and can open its peers', which is all but the nearness of per-task.
-            let has_its_own = mode == Mode::PerTask && matches!(binding, Binding::Count(_));
-            return if has_its_own { Ok(None) } else { Err(Error::step_unseen()) };
+            let is_per_task = task.env.get("SLURMD_TRES_BIND").is_some_and(|binding| binding.contains("per_task:"));
+            let has_its_own = is_per_task && matches!(binding, Binding::Count(each) if each * self.step.tasks <= all);
+            return if has_its_own && mode == Mode::PerTask { Ok(None) } else { Err(Error::step_unseen()) };
         }
         let remedy = if binding == Binding::Shared { "--tres-bind=gres/shard:none" } else { "--gpu-bind=none" };
         let cause = match (peers, binding) {

@@ -51,6 +51,10 @@ fn an_inherited_list_of_the_jobs_gpus_is_not_trusted() {
     let task = process(1, false, &format!("{} SLURM_JOB_GPUS=1,2 SLURM_JOB_NUM_NODES=1", bound_to(6, 2)));
     assert_eq!(exec("per-task,strict", &task, &here("")), ("6".into(), String::new()));
     assert!(exec("by-rank", &task, &here("")).1.contains("add --gpu-bind=none"));
+    for doubling_up in ["single:2", "per_task:2"] {
+        let task = process(1, false, &format!("SLURMD_TRES_BIND=gres/gpu:{doubling_up} {}", bound_to(6, 2)));
+        assert!(exec("per-task", &task, &here("")).1.contains("not remapped"));
+    }
 }
 
 #[test]
