@@ -4,12 +4,14 @@ use std::path::Path;
 use std::{env, fs, panic};
 
 const OLDEST: u32 = (23 << 16) | (11 << 8);
-const REMEDY: &str =
-    "install Slurm's development package, or set BINDGEN_EXTRA_CLANG_ARGS=-IDIR where DIR holds slurm/spank.h";
+const REMEDY: &str = "install Slurm's development package, or set BINDGEN_EXTRA_CLANG_ARGS=-IDIR where DIR holds slurm/spank.h";
 
 fn bindings() -> Result<String, String> {
     let builder = bindgen::Builder::default()
-        .header_contents("wanted.h", "#include <slurm/spank.h>\n#include <slurm/slurm.h>")
+        .header_contents(
+            "wanted.h",
+            "#include <slurm/spank.h>\n#include <slurm/slurm.h>",
+        )
         .allowlist_var("SLURM_(VERSION_NUMBER|BATCH_SCRIPT|INTERACTIVE_STEP)")
         .allowlist_type("spank_item|spank_context|slurm_err_t")
         .clang_arg("-w")
@@ -22,12 +24,18 @@ fn bindings() -> Result<String, String> {
             return Err("gpu-remap needs libclang to read Slurm's headers; install libclang-dev or clang-devel".into());
         }
         Ok(Err(_)) => {
-            return Err(format!("gpu-remap needs the headers of Slurm 23.11 or later and found none; {REMEDY}"));
+            return Err(format!(
+                "gpu-remap needs the headers of Slurm 23.11 or later and found none; {REMEDY}"
+            ));
         }
         Ok(Ok(bindings)) => bindings.to_string(),
     };
-    let after = text.split_once("SLURM_VERSION_NUMBER").and_then(|(_, rest)| rest.split(['=', ';']).nth(1));
-    let version: u32 = after.and_then(|number| number.trim().parse().ok()).unwrap_or(0);
+    let after = text
+        .split_once("SLURM_VERSION_NUMBER")
+        .and_then(|(_, rest)| rest.split(['=', ';']).nth(1));
+    let version: u32 = after
+        .and_then(|number| number.trim().parse().ok())
+        .unwrap_or(0);
     if version < OLDEST {
         let (major, minor) = (version >> 16, (version >> 8) & 0xff);
         return Err(format!(
@@ -42,7 +50,10 @@ fn main() -> std::io::Result<()> {
     // With the unwinder built in, no step has to load libgcc_s.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     match bindings() {
-        Ok(text) => fs::write(Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("headers.rs"), text)?,
+        Ok(text) => fs::write(
+            Path::new(&env::var_os("OUT_DIR").unwrap_or_default()).join("headers.rs"),
+            text,
+        )?,
         Err(sentence) => println!("cargo::error={sentence}"),
     }
     Ok(())

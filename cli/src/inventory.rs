@@ -1,11 +1,12 @@
 //! The GPUs that this process has, held against those that it should have.
 
-use gres_mapper::internal::nearest_ports;
+use gres_mapper::mapping::{AllocatedGpu, gpus_of};
+use gres_mapper::placement::nearest_ports;
 use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress, Request};
 use serde::Serialize;
 
-use crate::process::{Process, Surroundings};
-use crate::runtime::Device;
+use gres_mapper::runtime::Device;
+use gres_mapper::slurm::inference::{NodeView, Process};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -42,9 +43,16 @@ impl Row {
             gres_index,
             minor: gpu.map(|gpu| gpu.minor),
             pci: gpu.map(|gpu| gpu.pci),
-            uuid: device.instance.map(str::to_owned).or(gpu.and_then(|gpu| gpu.uuid.clone())),
+            uuid: device
+                .instance
+                .map(str::to_owned)
+                .or(gpu.and_then(|gpu| gpu.uuid.clone())),
             numa: gpu.and_then(|gpu| gpu.locality.numa),
-            nic: gpu.and_then(|gpu| nearest_ports(node, &gpu.locality).first().map(ToString::to_string)),
+            nic: gpu.and_then(|gpu| {
+                nearest_ports(node, &gpu.locality)
+                    .first()
+                    .map(ToString::to_string)
+            }),
             ..Self::default()
         }
     }
@@ -59,26 +67,63 @@ pub struct Inventory {
 }
 
 impl Inventory {
-    pub fn new(process: &Process, here: &Surroundings) -> Self {
+    pub fn new(process: &Process, here: &NodeView) -> Self {
         let (node, view) = (&here.node, here.view(&process.env));
-        let due = process.slurm.as_ref().map(|_| due(process, here)).transpose();
+        let due = process
+            .slurm
+            .as_ref()
+            .map(|_| due(process, here))
+            .transpose();
         let (doubt, due) = (due.as_ref().err().cloned(), due.unwrap_or_default());
         let mut rows = Vec::new();
         for (ordinal, &device) in view.devices.iter().enumerate() {
-            let held = due.iter().flatten().find(|(_, one)| *one == device).map(|(index, _)| *index);
-            let is_foreign = due.as_ref().is_some_and(|due| held.is_none() && due.iter().all(|(_, one)| is_known(one)));
+            let held = due
+                .iter()
+                .flatten()
+                .find(|(_, one)| *one == device)
+                .map(|(index, _)| *index);
+            let is_foreign = due
+                .as_ref()
+                .is_some_and(|due| held.is_none() && due.iter().all(|(_, one)| is_known(one)));
             let index = held.or(device.index(node).filter(|_| process.slurm.is_some()));
-            let state = if is_foreign { State::Unallocated } else { State::Visible };
-            rows.push(Row { state, ordinal: Some(ordinal), ..Row::new(node, device, index) });
+            let state = if is_foreign {
+                State::Unallocated
+            } else {
+                State::Visible
+            };
+            rows.push(Row {
+                state,
+                ordinal: Some(ordinal),
+                ..Row::new(node, device, index)
+            });
         }
-        for (index, device) in due.iter().flatten().filter(|(_, one)| is_known(one) && !view.devices.contains(one)) {
-            rows.push(Row { state: State::Hidden, ..Row::new(node, *device, Some(*index)) });
+        for (index, device) in due
+            .iter()
+            .flatten()
+            .filter(|(_, one)| is_known(one) && !view.devices.contains(one))
+        {
+            rows.push(Row {
+                state: State::Hidden,
+                ..Row::new(node, *device, Some(*index))
+            });
         }
         for (selector, entry) in &view.missing {
-            let named = Some(format!("'{}' in {}", gres_mapper::internal::printable(entry), selector.name()));
-            rows.push(Row { state: State::Missing, named, ..Row::default() });
+            let named = Some(format!(
+                "'{}' in {}",
+                gres_mapper::text::printable(entry),
+                selector.name()
+            ));
+            rows.push(Row {
+                state: State::Missing,
+                named,
+                ..Row::default()
+            });
         }
-        Self { rows, doubt, in_order: view.in_order }
+        Self {
+            rows,
+            doubt,
+            in_order: view.in_order,
+        }
     }
 
     pub fn with(&self, state: State) -> impl Iterator<Item = &Row> {
@@ -91,16 +136,22 @@ fn is_known(device: &Device) -> bool {
 }
 
 /// What a mapping left the task seeing, or else what `repair` would.
-fn due<'a>(process: &Process, here: &'a Surroundings) -> Result<Vec<(GresIndex, Device<'a>)>, Error> {
+fn due<'a>(process: &Process, here: &'a NodeView) -> Result<Vec<(GresIndex, Device<'a>)>, Error> {
     let (step, mut task) = process.as_task(here)?;
     if let Some(record) = process.own_record() {
         task.given = Some(record.seen.to_vec());
     }
     let mapping = gres_mapper::plan(&here.node, &step, Request::default())?.map(&task)?;
-    let device = |&(index, gpu): &(GresIndex, Option<&gres_mapper::Gpu>)| {
-        let gres = &here.node.gres[index.0 as usize];
+    let device = |&AllocatedGpu { index, gres, gpu }: &AllocatedGpu| {
         let gpu = here.node.gpus.iter().find(|own| Some(*own) == gpu);
-        (index, Device { gpu, instance: gres.uuid.as_deref().filter(|_| gres.is_instance()) })
+        let uuid = here.node.gres[index.0 as usize].uuid.as_deref();
+        (
+            index,
+            Device {
+                gpu,
+                instance: if gres.is_instance() { uuid } else { None },
+            },
+        )
     };
-    Ok(mapping.gpus().iter().map(device).collect())
+    Ok(gpus_of(&mapping).iter().map(device).collect())
 }

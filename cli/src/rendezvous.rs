@@ -46,13 +46,18 @@ fn of_this_user(stream: UnixStream) -> io::Result<UnixStream> {
 /// Has the first of `tasks` tasks with this `message` say it, whichever that is. It then waits for
 /// the others, to tell them so. One that comes too late says it again, so it is never lost.
 pub fn say_once(env: &Environment, tasks: usize, message: &[String], say: impl FnOnce()) {
-    let Ok(address) = address(env, message) else { return say() };
+    let Ok(address) = address(env, message) else {
+        return say();
+    };
     let Ok(listener) = UnixListener::bind_addr(&address) else {
-        let answer = patiently(|| UnixStream::connect_addr(&address)).and_then(|mut first| first.read_exact(&mut [0]));
+        let answer = patiently(|| UnixStream::connect_addr(&address))
+            .and_then(|mut first| first.read_exact(&mut [0]));
         return answer.unwrap_or_else(|_| say());
     };
     say();
     let _ = listener.set_nonblocking(true).and_then(|()| {
-        (1..tasks).try_for_each(|_| patiently(|| listener.accept().map(|(stream, _)| stream))?.write_all(b"!"))
+        (1..tasks).try_for_each(|_| {
+            patiently(|| listener.accept().map(|(stream, _)| stream))?.write_all(b"!")
+        })
     });
 }

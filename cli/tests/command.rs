@@ -8,18 +8,29 @@ use serde_json::{Value, json};
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_gpu-remap");
 /// Written by the first release. It must never be edited.
-const FORMAT_1: &str = include_str!("data/format-1.json");
+const FORMAT_1: &str = include_str!("../../gres-mapper/tests/data/format-1.json");
 
 /// Exit code, output and errors.
 fn run(line: &str, input: &[u8]) -> (i32, String, String) {
     let mut command = Command::new(PROGRAM);
-    command.args(line.split_whitespace()).env_clear().env("PATH", "/usr/bin:/bin");
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    command
+        .args(line.split_whitespace())
+        .env_clear()
+        .env("PATH", "/usr/bin:/bin");
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     // The command may refuse its input before it has read it all.
     let _ = child.stdin.take().unwrap().write_all(input);
     let output = child.wait_with_output().unwrap();
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(!(out.clone() + &err).contains(|c: char| c.is_control() && c != '\n'), "{out:?} {err:?}");
+    assert!(
+        !(out.clone() + &err).contains(|c: char| c.is_control() && c != '\n'),
+        "{out:?} {err:?}"
+    );
     (output.status.code().expect("no signal"), out, err)
 }
 
@@ -30,35 +41,62 @@ fn answer(line: &str, input: &[u8]) -> Value {
 #[test]
 fn explain_alone_shows_the_reported_case() {
     let task = &answer("explain", b"")["tasks"][3];
-    assert_eq!(task["slurm"]["environment"]["CUDA_VISIBLE_DEVICES"], "1,2,3");
-    assert_eq!(task["remapped"]["environment"]["CUDA_VISIBLE_DEVICES"], "0,1,2,3");
+    assert_eq!(
+        task["slurm"]["environment"]["CUDA_VISIBLE_DEVICES"],
+        "1,2,3"
+    );
+    assert_eq!(
+        task["remapped"]["environment"]["CUDA_VISIBLE_DEVICES"],
+        "0,1,2,3"
+    );
     assert_eq!(task["remapped"]["gpus"], json!([1, 2, 3, 7]));
     assert!(run("explain", b"").1.contains("Stock Slurm loses GPU 1."));
 }
 
 #[test]
 fn explain_gives_the_sites_own_map_on_an_example_node() {
-    let tasks = answer("explain --example lumi-g -n8 --gpus-per-task=1 --remap by-rank", b"");
-    assert_eq!(tasks["tasks"][0]["remapped"]["gpus"], json!([4, 5, 2, 3, 6, 7, 0, 1]));
+    let tasks = answer(
+        "explain --example lumi-g -n8 --gpus-per-task=1 --remap by-rank",
+        b"",
+    );
+    assert_eq!(
+        tasks["tasks"][0]["remapped"]["gpus"],
+        json!([4, 5, 2, 3, 6, 7, 0, 1])
+    );
 }
 
 #[test]
 fn a_snapshot_of_format_1_opens_whole() {
     let line = "explain --snapshot - --allocation 1,7 -n2 --gpus=2 --cpu-bind=map_cpu:1,0 --remap per-task,uuid,nic";
     let environment = &answer(line, FORMAT_1.as_bytes())["tasks"][0]["remapped"]["environment"];
-    assert_eq!(environment["CUDA_VISIBLE_DEVICES"], "GPU-cd447e35-b8b6-d8fe-442e-3d437204e52d");
+    assert_eq!(
+        environment["CUDA_VISIBLE_DEVICES"],
+        "GPU-cd447e35-b8b6-d8fe-442e-3d437204e52d"
+    );
     assert_eq!(environment["UCX_NET_DEVICES"], "mlx5_3:1");
     let stored = serde_json::from_str::<Value>(FORMAT_1).unwrap()["node"].take();
-    assert_eq!(json!(serde_json::from_value::<gres_mapper::Node>(stored.clone()).unwrap()), stored);
+    assert_eq!(
+        json!(serde_json::from_value::<gres_mapper::Node>(stored.clone()).unwrap()),
+        stored
+    );
 }
 
 #[test]
 fn a_bad_snapshot_is_refused_with_the_cause() {
     for (text, cause) in [
         (FORMAT_1[..900].to_owned(), "not a whole snapshot"),
-        (FORMAT_1.replace("\"format_version\": 1", "\"format_version\": 2"), "format 2 is newer"),
-        (FORMAT_1.replace("\"minor\": 2", "\"minor\": 3"), "two GPUs are /dev/nvidia3"),
-        (FORMAT_1.replace("0000:07:00.0", "\\u001b[2J"), "is not a PCI address"),
+        (
+            FORMAT_1.replace("\"format_version\": 1", "\"format_version\": 2"),
+            "format 2 is newer",
+        ),
+        (
+            FORMAT_1.replace("\"minor\": 2", "\"minor\": 3"),
+            "two GPUs are /dev/nvidia3",
+        ),
+        (
+            FORMAT_1.replace("0000:07:00.0", "\\u001b[2J"),
+            "is not a PCI address",
+        ),
         (" ".repeat(5 << 20), "over 4 MiB"),
         ("[".repeat(100_000), "not a whole snapshot"),
     ] {
@@ -70,11 +108,20 @@ fn a_bad_snapshot_is_refused_with_the_cause() {
 #[test]
 fn no_edit_of_a_snapshot_crashes_explain() {
     let mut chance = fastrand::Rng::with_seed(8);
-    let digits: Vec<usize> = FORMAT_1.match_indices(char::is_numeric).map(|(at, _)| at).collect();
+    let digits: Vec<usize> = FORMAT_1
+        .match_indices(char::is_numeric)
+        .map(|(at, _)| at)
+        .collect();
     for _ in 0..150 {
         let mut text = FORMAT_1.as_bytes().to_vec();
         (0..3).for_each(|_| text[digits[chance.usize(..digits.len())]] = chance.u8(b'0'..=b'9'));
-        assert!(run("explain --snapshot - -n3 --gpu-bind=closest --remap per-task,nic", &text).0 <= 2);
+        assert!(
+            run(
+                "explain --snapshot - -n3 --gpu-bind=closest --remap per-task,nic",
+                &text
+            )
+            .0 <= 2
+        );
     }
 }
 
@@ -83,9 +130,15 @@ fn wrong_use_exits_2_and_names_the_cause() {
     for (line, cause) in [
         ("explain --allocation 1,9", "the node has 8"),
         ("explain --allocation 0-99999999999", "numbers below 1024"),
-        ("explain --allocation 1,2 -n4 --gpus-per-task=1", "ask for 4 GPUs"),
+        (
+            "explain --allocation 1,2 -n4 --gpus-per-task=1",
+            "ask for 4 GPUs",
+        ),
         ("explain --gpu-bind=nearest", "is not none, closest"),
-        ("exec --remap fastest true", "repair, by-rank, per-task, off"),
+        (
+            "exec --remap fastest true",
+            "repair, by-rank, per-task, off",
+        ),
         ("exec", "PROGRAM"),
         ("doctor -- no-such-program", "no program"),
         ("doctor --log /no/such/log", "cannot read"),
@@ -97,17 +150,27 @@ fn wrong_use_exits_2_and_names_the_cause() {
 
 #[test]
 fn exec_exits_as_env_does() {
-    assert_eq!(["exec false", "exec /etc/passwd", "exec no-such-program"].map(|line| run(line, b"").0), [1, 126, 127]);
+    assert_eq!(
+        ["exec false", "exec /etc/passwd", "exec no-such-program"].map(|line| run(line, b"").0),
+        [1, 126, 127]
+    );
 }
 
 #[test]
 fn a_closed_pipe_is_no_error() {
     for line in ["explain -n4000", "completions bash", "--help"] {
-        let mut child =
-            Command::new(PROGRAM).args(line.split(' ')).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = Command::new(PROGRAM)
+            .args(line.split(' '))
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         drop(child.stdout.take());
         let output = child.wait_with_output().unwrap();
-        assert!(output.status.success() && output.stderr.is_empty(), "{line}");
+        assert!(
+            output.status.success() && output.stderr.is_empty(),
+            "{line}"
+        );
     }
 }
 
@@ -117,14 +180,24 @@ fn every_verb_has_examples_a_man_page_and_completions() {
     run(&format!("man {}", folder.path().display()), b"");
     for verb in ["exec", "show", "explain", "check", "snapshot", "doctor"] {
         assert!(run(&format!("{verb} --help"), b"").1.contains("Example"));
-        assert!(fs::read_to_string(folder.path().join(format!("gpu-remap-{verb}.1"))).unwrap().contains("SYNOPSIS"));
+        assert!(
+            fs::read_to_string(folder.path().join(format!("gpu-remap-{verb}.1")))
+                .unwrap()
+                .contains("SYNOPSIS")
+        );
         assert!(run("completions zsh", b"").1.contains(verb));
     }
 }
 
 const MESSAGES: [(&str, &str); 4] = [
-    ("network-card", "User specified HCA mlx5_2 does not have an IP address. Disabling RDMA_CM based multicast"),
-    ("mpi-malloc", "Error in initializing MVAPICH2 ptmalloc library"),
+    (
+        "network-card",
+        "User specified HCA mlx5_2 does not have an IP address. Disabling RDMA_CM based multicast",
+    ),
+    (
+        "mpi-malloc",
+        "Error in initializing MVAPICH2 ptmalloc library",
+    ),
     ("sharp-daemon", "Cannot connect to SHArPD(-8)"),
     ("fabric-provider", "OFI fi_getinfo() failed"),
 ];
@@ -132,14 +205,29 @@ const MESSAGES: [(&str, &str); 4] = [
 #[test]
 fn a_log_gives_one_finding_for_many_ranks_in_any_encoding() {
     for (check, message) in MESSAGES {
-        let text: String =
-            (0..20).map(|rank| format!("[rank {rank}] {message}\x1b[0m\r\nSegmentation fault é\n")).collect();
-        let utf16 = |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+        let text: String = (0..20)
+            .map(|rank| format!("[rank {rank}] {message}\x1b[0m\r\nSegmentation fault é\n"))
+            .collect();
+        let utf16 =
+            |bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
         let latin1 = text.chars().map(|c| c as u8).collect();
-        for log in [text.clone().into_bytes(), utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1] {
+        for log in [
+            text.clone().into_bytes(),
+            utf16(u16::to_le_bytes),
+            utf16(u16::to_be_bytes),
+            latin1,
+        ] {
             let findings = answer("doctor --log -", &log)["findings"].take();
-            assert_eq!((findings.as_array().unwrap().len(), &findings[0]["check"]), (1, &json!(check)));
-            assert!(findings[0]["evidence"].as_str().unwrap().ends_with("(20 times)"));
+            assert_eq!(
+                (findings.as_array().unwrap().len(), &findings[0]["check"]),
+                (1, &json!(check))
+            );
+            assert!(
+                findings[0]["evidence"]
+                    .as_str()
+                    .unwrap()
+                    .ends_with("(20 times)")
+            );
             assert_eq!(run("doctor --log -", &log).0, 1);
         }
     }
@@ -155,7 +243,10 @@ fn a_message_is_found_once_wherever_it_lies_in_a_long_line() {
 
 #[test]
 fn a_bare_segmentation_fault_gets_no_cause() {
-    let (code, output, _) = run("doctor --log -", b"Caught error: Segmentation fault (signal 11)\n");
+    let (code, output, _) = run(
+        "doctor --log -",
+        b"Caught error: Segmentation fault (signal 11)\n",
+    );
     assert_eq!((code, output.as_str()), (0, "no known cause in this log\n"));
 }
 
@@ -166,16 +257,25 @@ fn doctor_never_runs_the_program_and_does_not_pass_what_it_cannot_read() {
     fs::write(&script, format!("#!/bin/sh\ntouch {}", trace.display())).unwrap();
     let (code, output, _) = run(&format!("doctor -- {}", script.display()), b"");
     assert!(code == 1 && output.contains("cannot tell") && !trace.exists());
-    assert_eq!(run("doctor -- true", b""), (0, "healthy: no finding\n".into(), String::new()));
+    assert_eq!(
+        run("doctor -- true", b""),
+        (0, "healthy: no finding\n".into(), String::new())
+    );
 }
 
 #[test]
 fn a_damaged_elf_file_gives_a_message() {
-    let (folder, whole, mut chance) =
-        (tempfile::tempdir().unwrap(), fs::read("/bin/ls").unwrap(), fastrand::Rng::with_seed(9));
+    let (folder, whole, mut chance) = (
+        tempfile::tempdir().unwrap(),
+        fs::read("/bin/ls").unwrap(),
+        fastrand::Rng::with_seed(9),
+    );
     let doctor = |bytes: &[u8]| {
         fs::write(folder.path().join("program"), bytes).unwrap();
-        run(&format!("doctor -- {}/program", folder.path().display()), b"")
+        run(
+            &format!("doctor -- {}/program", folder.path().display()),
+            b"",
+        )
     };
     for length in [5, 63, 200, 9000] {
         let (code, output, _) = doctor(&whole[..length]);
@@ -192,9 +292,20 @@ fn a_damaged_elf_file_gives_a_message() {
 fn exec_keeps_signal_dispositions_as_env_does() {
     for setup in ["", "trap '' PIPE HUP"] {
         let show = "grep ^Sig[IB] /proc/self/status";
-        let script = format!("{setup}\nenv {show}; echo; {PROGRAM} exec --remap off -- {show}; echo");
-        let output = String::from_utf8(Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap();
+        let script =
+            format!("{setup}\nenv {show}; echo; {PROGRAM} exec --remap off -- {show}; echo");
+        let output = String::from_utf8(
+            Command::new("sh")
+                .args(["-c", &script])
+                .output()
+                .unwrap()
+                .stdout,
+        )
+        .unwrap();
         let masks: Vec<&str> = output.split("\n\n").collect();
-        assert!(masks[0].contains("SigIgn") && masks[0] == masks[1], "{output}");
+        assert!(
+            masks[0].contains("SigIgn") && masks[0] == masks[1],
+            "{output}"
+        );
     }
 }

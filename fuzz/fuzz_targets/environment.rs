@@ -2,7 +2,8 @@
 
 #![no_main]
 
-use gres_mapper::internal::{Outcome, Record, gpus_per_task};
+use gres_mapper::mapping::{Outcome, Record};
+use gres_mapper::slurm::gpus_per_task;
 use gres_mapper::{Environment, GresIndex, Node, Port, SlurmVersion, Step, Task};
 
 const NAMES: [&str; 10] = [
@@ -20,17 +21,42 @@ const NAMES: [&str; 10] = [
 
 libfuzzer_sys::fuzz_target!(|input: ([u8; 4], &str)| {
     let ([held, open, shape, rank], text) = input;
-    let env: Environment = NAMES.into_iter().zip(text.split('\n')).filter(|(_, value)| !value.is_empty()).collect();
-    let of = |mask: u8| (0..8).filter(move |bit| (mask >> bit) & 1 == 1).map(GresIndex);
+    let env: Environment = NAMES
+        .into_iter()
+        .zip(text.split('\n'))
+        .filter(|(_, value)| !value.is_empty())
+        .collect();
+    let of = |mask: u8| {
+        (0..8)
+            .filter(move |bit| (mask >> bit) & 1 == 1)
+            .map(GresIndex)
+    };
     let mut node = Node::uniform(8);
     (node.constrained, node.ports) = (shape & 1 == 0, vec![Port::new("mlx5_0", 1, 200)]);
     let mut step = Step::new(of(held).collect(), usize::from(shape >> 4) + 1);
     (step.sharing, step.slurm) = (Some(shape & 2 == 0), Some(SlurmVersion::new(24, 11, 5)));
     (step.gpus_per_task, step.env) = (gpus_per_task(&env), env.clone());
-    let words = ["repair,nic", "by-rank,nic,verbose", "per-task,nic,local-rank", "per-task,uuid"];
+    let words = [
+        "repair,nic",
+        "by-rank,nic,verbose",
+        "per-task,nic,local-rank",
+        "per-task,uuid",
+    ];
     let request = words[usize::from(shape >> 2) % 4].parse().unwrap();
-    let task = Task::new(usize::from(rank % 16), node.open_with(&of(open).collect::<Vec<_>>()), env);
+    let task = Task::new(
+        usize::from(rank % 16),
+        node.open_with(&of(open).collect::<Vec<_>>()),
+        env,
+    );
     let mapped = gres_mapper::plan(&node, &step, request).and_then(|plan| plan.map(&task));
-    assert!(mapped.iter().all(|mapping| mapping.indices().iter().all(|index| step.gpus.contains(index))));
-    let _ = (Outcome::new(request, &task.env, mapped), Record::read(&task.env));
+    assert!(mapped.iter().all(|mapping| {
+        mapping
+            .indices()
+            .iter()
+            .all(|index| step.gpus.contains(index))
+    }));
+    let _ = (
+        Outcome::new(request, &task.env, mapped),
+        Record::read(&task.env),
+    );
 });

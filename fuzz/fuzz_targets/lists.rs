@@ -5,8 +5,8 @@
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
-use gres_mapper::internal::{expand, matches};
 use gres_mapper::{CpuSet, DeviceFile, GresSet, PciAddress, Request, SlurmVersion};
+use slurm_conf::{expand, matches};
 
 fn round_trip<T: FromStr + Display + PartialEq + Debug>(text: &str) {
     if let Ok(value) = text.parse::<T>() {

@@ -1,21 +1,28 @@
-//! How long planning and parsing take. Run with `cargo bench -p gres-mapper`.
+//! How long planning takes. Run with `cargo bench -p gres-mapper`.
 
 use divan::{Bencher, black_box};
-use gres_mapper::internal::GresConf;
 use gres_mapper::{CpuSet, Domain, Node, Request, Step};
 
 /// Bound tasks on a whole node of 8 NUMA domains, whose GPUs run against its CPUs.
 fn facts(tasks: u32, gpus: u8) -> (Node, Step) {
     const CPUS: u32 = 512;
-    let part = |at: u32, of: u32| (at * CPUS / of..((at + 1) * CPUS).div_ceil(of)).collect::<CpuSet>();
-    let far = |from: u32, to: u32| [32, 12, 10][usize::from(from / 4 == to / 4) + usize::from(from == to)];
+    let part =
+        |at: u32, of: u32| (at * CPUS / of..((at + 1) * CPUS).div_ceil(of)).collect::<CpuSet>();
+    let far = |from: u32, to: u32| {
+        [32, 12, 10][usize::from(from / 4 == to / 4) + usize::from(from == to)]
+    };
     let mut node = Node::uniform(gpus);
-    node.domains = (0..8).map(|id| Domain::new(id, part(id, 8), (0..8).map(|to| far(id, to)).collect())).collect();
+    node.domains = (0..8)
+        .map(|id| Domain::new(id, part(id, 8), (0..8).map(|to| far(id, to)).collect()))
+        .collect();
     for (at, gpu) in (0..).zip(&mut node.gpus) {
         let numa = [3, 3, 1, 1, 7, 7, 5, 5][at * 8 / usize::from(gpus)];
         (gpu.locality.numa, gpu.locality.cpus) = (Some(numa), part(numa, 8));
     }
-    let mut step = Step::new(node.indexed().map(|(index, _)| index).collect(), tasks as usize);
+    let mut step = Step::new(
+        node.indexed().map(|(index, _)| index).collect(),
+        tasks as usize,
+    );
     step.cpus = (0..tasks).map(|task| part(task, tasks)).collect();
     (node, step)
 }
@@ -36,13 +43,6 @@ fn plan_by_rank(bencher: Bencher, size: (u32, u8)) {
 #[divan::bench(args = SIZES)]
 fn plan_per_task(bencher: Bencher, size: (u32, u8)) {
     plan(bencher, size, "per-task");
-}
-
-#[divan::bench(args = [100, 1000, 10000])]
-fn gres_conf_lines(bencher: Bencher, lines: usize) {
-    let line = |at: usize| format!("NodeName=gpu[{at}0-{at}9] Name=gpu Type=a100 File=/dev/nvidia[0-7] Cores=0-63\n");
-    let text: String = (1..=lines).map(line).collect();
-    bencher.bench(|| GresConf::read("gres.conf", "gpu42", &mut |_| Ok(text.clone())).unwrap());
 }
 
 fn main() {

@@ -1,52 +1,78 @@
-//! The one error type: a sentence with the cause and the remedy.
+//! The one error type: a kind to match on, and a sentence with the cause and the remedy.
 
 use std::fmt;
+
+use crate::DeviceFile;
 
 /// Why input was refused or a mapping cannot be established. The text names cause and remedy.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
+    kind: ErrorKind,
     message: String,
-    pub(crate) severity: Severity,
 }
 
-/// What an error means for the task, unless `strict` fails it anyway.
+/// What sort of thing went wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Severity {
-    /// There is nothing to map. That is worth a warning only if the user passed the flag.
-    NothingToMap,
-    /// It starts with Slurm's variables, and a warning.
-    Unmapped,
-    /// It must not start.
-    Fatal,
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Text that does not parse, or a number out of range.
+    InvalidInput,
+    /// One of Slurm's files cannot be read, or is wrong.
+    Configuration,
+    /// A GPU driver's file is missing or makes no sense.
+    Driver,
+    /// Slurm's list of devices does not fit the node, or the step's cgroup.
+    NodeMismatch,
+    /// The facts allow more than one mapping.
+    Ambiguous,
+    /// The step is beyond what can be mapped, as one with two vendors' GPUs is.
+    Unsupported,
+    /// The user asked for `by-rank`, but Slurm confined tasks to fewer GPUs. The task must not start.
+    Confined,
+    /// The task's container lacks the device files of the step's GPUs.
+    NotInContainer,
+    /// A fault of gpu-remap, or of a call into Slurm.
+    Internal,
 }
 
 impl Error {
-    #[doc(hidden)]
-    pub fn new(message: impl Into<String>) -> Self {
-        Self { message: message.into(), severity: Severity::Unmapped }
+    /// An error with this text, which should name the cause and the remedy.
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            message: message.into(),
+        }
     }
 
-    pub(crate) fn fatal(message: String) -> Self {
-        Self { message, severity: Severity::Fatal }
+    /// What sort of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// An [`ErrorKind::NodeMismatch`] with this cause, and the usual remedy.
+    pub fn node_mismatch(cause: String) -> Self {
+        Self::new(
+            ErrorKind::NodeMismatch,
+            format!("{cause}; ask an administrator to run 'gpu-remap check' on this node"),
+        )
     }
 
     /// For a task that needs to know all its step's GPUs, and was told only its own.
-    #[doc(hidden)]
     pub fn step_unseen() -> Self {
         Self::new(
+            ErrorKind::Ambiguous,
             "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
              add --gpu-bind=none, or use the plugin",
         )
     }
 
-    /// For a task whose container lacks the device file of one of the step's GPUs.
-    #[doc(hidden)]
-    pub fn not_in_container(file: crate::DeviceFile) -> Self {
+    /// For a task whose container lacks this file.
+    pub fn not_in_container(file: DeviceFile) -> Self {
         let message = format!(
             "the task's container has no {file}; give it the step's GPUs, \
              with pyxis by NVIDIA_VISIBLE_DEVICES=all, or use --gpu-remap=off"
         );
-        Self { message, severity: Severity::NothingToMap }
+        Self::new(ErrorKind::NotInContainer, message)
     }
 }
 
@@ -57,23 +83,3 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-/// Makes outside text fit for a message: short, and with nothing that a terminal would act on.
-pub fn printable(text: &str) -> String {
-    const LONGEST: usize = 400;
-    text.char_indices().nth(LONGEST).map_or_else(|| escaped(text), |(end, _)| escaped(&text[..end]) + "...")
-}
-
-/// Spells out every character that a terminal would act on.
-pub fn escaped(text: &str) -> String {
-    let mut safe = String::new();
-    for c in text.chars() {
-        // The two ranges reverse the direction of the text that follows.
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            safe.extend(c.escape_default());
-        } else {
-            safe.push(c);
-        }
-    }
-    safe
-}

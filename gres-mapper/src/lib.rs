@@ -27,64 +27,31 @@
 //!
 //! [`Plan::task`] assumes a task that can open the whole step. For a real one, describe it in a
 //! [`Task`] and call [`Plan::map`].
+//!
+//! What is exported here at the top, [`examples`] and `snapshot` are the stable API. The other modules serve the
+//! plugin and the command, and may change in any release.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
-mod assignment;
-mod binding;
-mod choice;
-mod conf;
-mod containers;
-mod cpus;
-mod distance;
-mod environment;
 mod error;
-mod given;
-mod launch;
-mod mapping;
-mod naming;
-mod nic;
-mod node;
-mod numbers;
-mod outcome;
-mod placement;
-mod plan;
-mod record;
+pub mod examples;
+pub mod mapping;
+mod model;
+pub mod placement;
 mod request;
-mod selection;
-mod slurm_names;
-mod sort;
-mod step;
-mod undo;
-mod vendor;
+pub mod runtime;
+pub mod slurm;
+#[cfg(feature = "serde")]
+pub mod snapshot;
+pub mod text;
 
-pub use cpus::CpuSet;
-pub use environment::{Change, Environment};
-pub use error::Error;
-pub use mapping::Mapping;
-pub use node::{DeviceFile, Domain, Gpu, Gres, Locality, Node, Port};
-pub use numbers::{DeviceMinor, GresIndex, GresSet, List, Ordinal, PciAddress};
-pub use plan::{Plan, plan};
+pub use error::{Error, ErrorKind};
+pub use mapping::{Mapping, Plan, plan};
+pub use model::cpus::CpuSet;
+pub use model::environment::{Change, Environment};
+pub use model::node::{DeviceFile, Domain, Gpu, Gres, Locality, Node, Port};
+pub use model::numbers::{DeviceMinor, GresIndex, GresSet, List, Ordinal, PciAddress};
+pub use model::step::{Peers, SlurmVersion, Step, StepKind, Task};
 pub use request::{Mode, Request};
-pub use step::{Peers, SlurmVersion, Step, StepKind, Task};
-pub use vendor::{Selector, Vendor};
-
-/// What the plugin, the probe and the command share. It may change in any release.
-#[doc(hidden)]
-pub mod internal {
-    pub use crate::binding::{Binding, gpus_per_task};
-    pub use crate::conf::*;
-    pub use crate::environment::is_relevant;
-    pub use crate::error::{escaped, printable};
-    pub use crate::launch::{Launch, SrunOptions, lifted_binding};
-    pub use crate::nic::nearest_ports;
-    pub use crate::numbers::ranges;
-    pub use crate::outcome::{Outcome, leftovers, stand_in_for_binding};
-    pub use crate::record::Record;
-    pub use crate::request::SiteArgument;
-    pub use crate::slurm_names::{adopt_slurm_names, is_uuid_of};
-    pub use crate::sort::sort_by_key;
-    pub use crate::undo::{UNDO_NOTES, after_launch, before_launch};
-    pub use crate::vendor::runtime_devices;
-}
+pub use runtime::{Selector, Vendor};

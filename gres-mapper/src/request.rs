@@ -3,8 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::{Error, printable};
-use crate::numbers::List;
+use crate::model::numbers::List;
+use crate::text::printable;
+use crate::{Error, ErrorKind};
 
 /// Which GPUs each task sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -21,8 +22,12 @@ pub enum Mode {
     Off,
 }
 
-const MODES: [(&str, Mode); 4] =
-    [("repair", Mode::Repair), ("by-rank", Mode::ByRank), ("per-task", Mode::PerTask), ("off", Mode::Off)];
+const MODES: [(&str, Mode); 4] = [
+    ("repair", Mode::Repair),
+    ("by-rank", Mode::ByRank),
+    ("per-task", Mode::PerTask),
+    ("off", Mode::Off),
+];
 const OPTIONS: [&str; 5] = ["uuid", "nic", "local-rank", "verbose", "strict"];
 
 impl Mode {
@@ -34,7 +39,12 @@ impl Mode {
 
 impl fmt::Display for Mode {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(MODES.iter().find(|(_, mode)| mode == self).map_or("", |(word, _)| word))
+        f.write_str(
+            MODES
+                .iter()
+                .find(|(_, mode)| mode == self)
+                .map_or("", |(word, _)| word),
+        )
     }
 }
 
@@ -61,7 +71,13 @@ pub struct Request {
 impl Request {
     /// In the order of [`OPTIONS`].
     fn options(&mut self) -> [&mut bool; 5] {
-        [&mut self.uuid, &mut self.nic, &mut self.local_rank, &mut self.verbose, &mut self.strict]
+        [
+            &mut self.uuid,
+            &mut self.nic,
+            &mut self.local_rank,
+            &mut self.verbose,
+            &mut self.strict,
+        ]
     }
 
     /// Whether the answer depends on NUMA domains and PCI bridges.
@@ -81,9 +97,15 @@ impl FromStr for Request {
         }
         let mut named = None;
         for word in text.split(',').map(str::trim) {
-            if let Some(at) = OPTIONS.iter().position(|option| option.eq_ignore_ascii_case(word)) {
+            if let Some(at) = OPTIONS
+                .iter()
+                .position(|option| option.eq_ignore_ascii_case(word))
+            {
                 *request.options()[at] = true;
-            } else if let Some(&(_, mode)) = MODES.iter().find(|(mode, _)| mode.eq_ignore_ascii_case(word)) {
+            } else if let Some(&(_, mode)) = MODES
+                .iter()
+                .find(|(mode, _)| mode.eq_ignore_ascii_case(word))
+            {
                 if let Some(first) = named.replace(mode).filter(|first| *first != mode) {
                     return Err(refusal(&format!("'{first}' and '{mode}' are both modes")));
                 }
@@ -98,14 +120,25 @@ impl FromStr for Request {
 
 fn refusal(cause: &str) -> Error {
     let (modes, options) = (MODES.map(|(word, _)| word).join(", "), OPTIONS.join(", "));
-    Error::new(format!("{cause}; use at most one mode ({modes}) and any options ({options})"))
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("{cause}; use at most one mode ({modes}) and any options ({options})"),
+    )
 }
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (mode, mut request) = (self.mode.to_string(), *self);
-        let options = OPTIONS.into_iter().zip(request.options()).filter(|(_, on)| **on).map(|(word, _)| word);
-        [mode.as_str()].into_iter().chain(options).collect::<List<_>>().fmt(f)
+        let options = OPTIONS
+            .into_iter()
+            .zip(request.options())
+            .filter(|(_, on)| **on)
+            .map(|(word, _)| word);
+        [mode.as_str()]
+            .into_iter()
+            .chain(options)
+            .collect::<List<_>>()
+            .fmt(f)
     }
 }
 
@@ -122,11 +155,15 @@ impl<'a> SiteArgument<'a> {
     /// Parses one argument.
     pub fn parse(argument: &'a str) -> Result<Self, Error> {
         match argument.split_once('=') {
-            Some(("default", words)) if !words.is_empty() => {
-                Ok(Self::Default(Request { site_default: true, ..words.parse()? }))
-            }
+            Some(("default", words)) if !words.is_empty() => Ok(Self::Default(Request {
+                site_default: true,
+                ..words.parse()?
+            })),
             Some(("gres_conf", path)) if path.starts_with('/') => Ok(Self::GresConf(path)),
-            _ => Err(Error::new("use default=WORD,... or gres_conf=/ABSOLUTE/PATH")),
+            _ => Err(Error::new(
+                ErrorKind::InvalidInput,
+                "use default=WORD,... or gres_conf=/ABSOLUTE/PATH",
+            )),
         }
     }
 }

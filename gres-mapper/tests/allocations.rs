@@ -2,11 +2,18 @@
 
 mod oracle;
 
-use gres_mapper::{DeviceFile, DeviceMinor, Gpu, Gres, GresIndex, Node, PciAddress, SlurmVersion, Step, Task, Vendor};
+use gres_mapper::{
+    DeviceFile, DeviceMinor, Gpu, Gres, GresIndex, Node, PciAddress, SlurmVersion, Step, Task,
+    Vendor,
+};
 use oracle::{Binding, Machine, commas};
 
 fn machine(by_pci: &[u32], by_index: &[u32]) -> Machine {
-    Machine { by_pci: by_pci.to_vec(), by_index: by_index.to_vec(), constrained: true }
+    Machine {
+        by_pci: by_pci.to_vec(),
+        by_index: by_index.to_vec(),
+        constrained: true,
+    }
 }
 
 fn file(minor: &u32) -> DeviceFile {
@@ -14,21 +21,47 @@ fn file(minor: &u32) -> DeviceFile {
 }
 
 fn node(machine: &Machine) -> Node {
-    let gpu = |(bus, minor): (u16, &u32)| Gpu::new(Vendor::Nvidia, DeviceMinor(*minor), PciAddress::new(0, bus << 8));
+    let gpu = |(bus, minor): (u16, &u32)| {
+        Gpu::new(
+            Vendor::Nvidia,
+            DeviceMinor(*minor),
+            PciAddress::new(0, bus << 8),
+        )
+    };
     let mut node = Node::with_gpus((1..).zip(&machine.by_pci).map(gpu).collect());
-    node.gres = machine.by_index.iter().map(|minor| Gres::new(vec![file(minor)])).collect();
+    node.gres = machine
+        .by_index
+        .iter()
+        .map(|minor| Gres::new(vec![file(minor)]))
+        .collect();
     node.constrained = machine.constrained;
     node
 }
 
 /// For each task: the GRES indices that CUDA gives it after the mapping, and those that Slurm meant.
-fn map(machine: &Machine, held: &[u32], binding: Binding, tasks: usize, words: &str) -> Vec<(Vec<u32>, Vec<u32>)> {
-    let (node, mut step) = (node(machine), Step::new(held.iter().copied().map(GresIndex).collect(), tasks));
-    (step.sharing, step.slurm) = (Some(binding == Binding::Sharing), Some(SlurmVersion::new(24, 11, 5)));
+fn map(
+    machine: &Machine,
+    held: &[u32],
+    binding: Binding,
+    tasks: usize,
+    words: &str,
+) -> Vec<(Vec<u32>, Vec<u32>)> {
+    let (node, mut step) = (
+        node(machine),
+        Step::new(held.iter().copied().map(GresIndex).collect(), tasks),
+    );
+    (step.sharing, step.slurm) = (
+        Some(binding == Binding::Sharing),
+        Some(SlurmVersion::new(24, 11, 5)),
+    );
     let plan = gres_mapper::plan(&node, &step, words.parse().unwrap()).unwrap();
     let one = |rank: usize| {
         let mut started = machine.start(held, binding, tasks, rank);
-        let task = Task::new(rank, started.open.iter().map(file).collect(), started.variables.iter().collect());
+        let task = Task::new(
+            rank,
+            started.open.iter().map(file).collect(),
+            started.variables.iter().collect(),
+        );
         for change in plan.map(&task).unwrap().changes() {
             match &change.value {
                 Some(value) => started.variables.insert(change.name.clone(), value.clone()),
@@ -37,9 +70,15 @@ fn map(machine: &Machine, held: &[u32], binding: Binding, tasks: usize, words: &
         }
         let used = machine.cuda(&started);
         assert_eq!(started.variables["SLURM_STEP_GPUS"], commas(&sorted(&used)));
-        assert_eq!(started.variables["GPU_DEVICE_ORDINAL"], started.variables["CUDA_VISIBLE_DEVICES"]);
+        assert_eq!(
+            started.variables["GPU_DEVICE_ORDINAL"],
+            started.variables["CUDA_VISIBLE_DEVICES"]
+        );
         assert!(!started.variables.contains_key("ROCR_VISIBLE_DEVICES"));
-        assert_eq!(started.variables.contains_key("CUDA_DEVICE_ORDER"), machine.constrained);
+        assert_eq!(
+            started.variables.contains_key("CUDA_DEVICE_ORDER"),
+            machine.constrained
+        );
         (used, started.meant)
     };
     (0..tasks).map(one).collect()
@@ -52,25 +91,46 @@ fn sorted(indices: &[u32]) -> Vec<u32> {
 }
 
 fn subsets(count: usize) -> impl Iterator<Item = Vec<u32>> {
-    (1u32..1 << count).map(move |mask| (0..count as u32).filter(|index| (mask >> index) & 1 == 1).collect())
+    (1u32..1 << count).map(move |mask| {
+        (0..count as u32)
+            .filter(|index| (mask >> index) & 1 == 1)
+            .collect()
+    })
 }
 
 fn assert_repaired(machine: &Machine, held: &[u32], tasks: usize) {
     for binding in Binding::ALL {
         for (used, meant) in map(machine, held, binding, tasks, "repair") {
-            assert_eq!(sorted(&used), meant, "{tasks} tasks on {held:?} of {:?} with {binding:?}", machine.by_index);
+            assert_eq!(
+                sorted(&used),
+                meant,
+                "{tasks} tasks on {held:?} of {:?} with {binding:?}",
+                machine.by_index
+            );
         }
     }
 }
 
 fn assert_placed(machine: &Machine, held: &[u32], tasks: usize) {
     let lists = map(machine, held, Binding::None, tasks, "by-rank");
-    assert!(lists.iter().all(|(used, _)| *used == lists[0].0 && sorted(used) == held), "{held:?}");
-    let shares: Vec<_> =
-        map(machine, held, Binding::None, tasks, "per-task").into_iter().map(|(used, _)| used).collect();
-    let users = held.iter().map(|index| shares.iter().filter(|share| share.contains(index)).count());
+    assert!(
+        lists
+            .iter()
+            .all(|(used, _)| *used == lists[0].0 && sorted(used) == held),
+        "{held:?}"
+    );
+    let shares: Vec<_> = map(machine, held, Binding::None, tasks, "per-task")
+        .into_iter()
+        .map(|(used, _)| used)
+        .collect();
+    let users = held
+        .iter()
+        .map(|index| shares.iter().filter(|share| share.contains(index)).count());
     assert_eq!(shares.concat().len(), tasks.max(held.len()));
-    for counts in [users.collect::<Vec<_>>(), shares.iter().map(Vec::len).collect()] {
+    for counts in [
+        users.collect::<Vec<_>>(),
+        shares.iter().map(Vec::len).collect(),
+    ] {
         let (least, most) = (counts.iter().min().unwrap(), counts.iter().max().unwrap());
         assert!(*least >= 1 && most - least <= 1, "{shares:?} of {held:?}");
     }
@@ -90,15 +150,24 @@ const REVERSED: [u32; 8] = [3, 2, 1, 0, 7, 6, 5, 4];
 #[test]
 fn the_reported_job() {
     let machine = machine(&REVERSED, &REVERSED);
-    assert_eq!(machine.cuda(&machine.start(&[1, 2, 3, 7], Binding::None, 4, 0)), [2, 3, 7]);
-    assert_eq!(map(&machine, &[1, 2, 3, 7], Binding::None, 4, "repair")[0].0, [1, 2, 3, 7]);
+    assert_eq!(
+        machine.cuda(&machine.start(&[1, 2, 3, 7], Binding::None, 4, 0)),
+        [2, 3, 7]
+    );
+    assert_eq!(
+        map(&machine, &[1, 2, 3, 7], Binding::None, 4, "repair")[0].0,
+        [1, 2, 3, 7]
+    );
 }
 
 #[test]
 fn every_subset_of_eight() {
     assert_all_right(&machine(&REVERSED, &REVERSED));
     assert_all_right(&machine(&REVERSED, &[0, 1, 2, 3, 4, 5, 6, 7]));
-    assert_all_right(&Machine { constrained: false, ..machine(&REVERSED, &REVERSED) });
+    assert_all_right(&Machine {
+        constrained: false,
+        ..machine(&REVERSED, &REVERSED)
+    });
 }
 
 #[test]
@@ -109,20 +178,41 @@ fn every_subset_beside_gpus_that_slurm_does_not_manage() {
 #[test]
 fn every_order_of_four_minors_on_the_bus_and_in_gres_conf() {
     let orders = (0..256u32).map(|code| [0, 2, 4, 6].map(|shift| (code >> shift) & 3));
-    let orders: Vec<_> = orders.filter(|order| sorted(order) == [0, 1, 2, 3]).collect();
+    let orders: Vec<_> = orders
+        .filter(|order| sorted(order) == [0, 1, 2, 3])
+        .collect();
     assert_eq!(orders.len(), 24);
-    orders.iter().for_each(|by_pci| orders.iter().for_each(|by_index| assert_all_right(&machine(by_pci, by_index))));
+    orders.iter().for_each(|by_pci| {
+        orders
+            .iter()
+            .for_each(|by_index| assert_all_right(&machine(by_pci, by_index)))
+    });
 }
 
 fn sixteen() -> Machine {
-    machine(&(0..16).map(|at| at ^ 3).collect::<Vec<_>>(), &(0..16).map(|at| at * 5 % 16).collect::<Vec<_>>())
+    machine(
+        &(0..16).map(|at| at ^ 3).collect::<Vec<_>>(),
+        &(0..16).map(|at| at * 5 % 16).collect::<Vec<_>>(),
+    )
 }
 
 /// The number of tasks goes round from subset to subset.
 #[test]
+fn some_subsets_of_sixteen() {
+    let machine = sixteen();
+    subsets(16)
+        .enumerate()
+        .step_by(101)
+        .for_each(|(at, held)| assert_repaired(&machine, &held, 1 + at % 31 % (2 * held.len())));
+}
+
+#[test]
+#[ignore = "takes two minutes; `make test-all` runs it"]
 fn every_subset_of_sixteen() {
     let machine = sixteen();
-    subsets(16).enumerate().for_each(|(at, held)| assert_repaired(&machine, &held, 1 + at % 31 % (2 * held.len())));
+    subsets(16)
+        .enumerate()
+        .for_each(|(at, held)| assert_repaired(&machine, &held, 1 + at % 31 % (2 * held.len())));
 }
 
 #[test]
@@ -136,22 +226,40 @@ fn facts_that_do_not_fit_are_an_error_and_never_a_guess() {
     let (node, step) = (Node::uniform(4), Step::new("1,3".parse().unwrap(), 2));
     let refusal = |step: &Step, open: &[u32]| {
         let task = Task::new(0, open.iter().map(file).collect(), step.env.clone());
-        gres_mapper::plan(&node, step, Default::default()).and_then(|plan| plan.map(&task)).unwrap_err().to_string()
+        gres_mapper::plan(&node, step, Default::default())
+            .and_then(|plan| plan.map(&task))
+            .unwrap_err()
+            .to_string()
     };
     assert!(refusal(&step, &[1]).contains("can open 1"));
     assert!(refusal(&Step::new("4".parse().unwrap(), 1), &[]).contains("Slurm lists 4 GPUs"));
     assert!(refusal(&Step::new("0".parse().unwrap(), 0), &[0]).contains("not 0"));
     assert!(
-        step.verify(&node, &[1, 2, 3].map(|minor| file(&minor))).unwrap_err().to_string().contains("also open GPU 2")
+        step.verify(&node, &[1, 2, 3].map(|minor| file(&minor)))
+            .unwrap_err()
+            .to_string()
+            .contains("also open GPU 2")
     );
 }
 
 #[test]
 fn a_step_with_two_vendors_is_refused() {
-    let gpu = |vendor, minor, bus: u16| Gpu::new(vendor, DeviceMinor(minor), PciAddress::new(0, bus << 8));
+    let gpu = |vendor, minor, bus: u16| {
+        Gpu::new(vendor, DeviceMinor(minor), PciAddress::new(0, bus << 8))
+    };
     let node = Node::with_gpus(vec![gpu(Vendor::Nvidia, 0, 1), gpu(Vendor::Amd, 128, 2)]);
-    let error = gres_mapper::plan(&node, &Step::new("0-1".parse().unwrap(), 2), Default::default()).unwrap_err();
-    assert!(error.to_string().contains("NVIDIA and AMD GPUs in one list"), "{error}");
+    let error = gres_mapper::plan(
+        &node,
+        &Step::new("0-1".parse().unwrap(), 2),
+        Default::default(),
+    )
+    .unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains("NVIDIA and AMD GPUs in one list"),
+        "{error}"
+    );
 }
 
 #[test]
@@ -163,9 +271,18 @@ fn fastest_first_hides_the_ordinals_of_two_models() {
     step.env.set("CUDA_DEVICE_ORDER", Some("FASTEST_FIRST"));
     let selected = |words: &str| {
         let mut env = step.env.clone();
-        env.apply(gres_mapper::plan(&node, &step, words.parse()?)?.task(1)?.changes());
+        env.apply(
+            gres_mapper::plan(&node, &step, words.parse()?)?
+                .task(1)?
+                .changes(),
+        );
         Ok::<_, gres_mapper::Error>(env.get("CUDA_VISIBLE_DEVICES").map(str::to_owned))
     };
-    assert!(selected("per-task").unwrap_err().to_string().contains("add the word uuid"));
+    assert!(
+        selected("per-task")
+            .unwrap_err()
+            .to_string()
+            .contains("add the word uuid")
+    );
     assert_eq!(selected("per-task,uuid").unwrap().unwrap(), "GPU-fast");
 }

@@ -31,8 +31,15 @@ impl Probe {
     #[allow(unsafe_code)]
     pub fn may_open(&self, file: DeviceFile) -> bool {
         // MIG's capability files have mode 0444, and reading is all that they are for.
-        let mode = if matches!(file, DeviceFile::Capability(_)) { libc::R_OK } else { libc::R_OK | libc::W_OK };
-        let Ok(path) = CString::new(self.path(&file.to_string()).into_os_string().into_vec()) else { return false };
+        let mode = if matches!(file, DeviceFile::Capability(_)) {
+            libc::R_OK
+        } else {
+            libc::R_OK | libc::W_OK
+        };
+        let Ok(path) = CString::new(self.path(&file.to_string()).into_os_string().into_vec())
+        else {
+            return false;
+        };
         // SAFETY: `path` is a C string that outlives the call.
         unsafe { libc::access(path.as_ptr(), mode) == 0 }
     }
@@ -41,8 +48,11 @@ impl Probe {
     pub fn device_with_number(&self, major: u32, minor: u32) -> Option<DeviceFile> {
         let capability = DeviceFile::Capability(DeviceMinor(minor));
         match major {
-            NVIDIA_MAJOR => (minor < FIRST_NVIDIA_CONTROL_MINOR).then_some(DeviceFile::Nvidia(DeviceMinor(minor))),
-            DRM_MAJOR => (minor >= FIRST_RENDER_MINOR).then_some(DeviceFile::Render(DeviceMinor(minor))),
+            NVIDIA_MAJOR => (minor < FIRST_NVIDIA_CONTROL_MINOR)
+                .then_some(DeviceFile::Nvidia(DeviceMinor(minor))),
+            DRM_MAJOR => {
+                (minor >= FIRST_RENDER_MINOR).then_some(DeviceFile::Render(DeviceMinor(minor)))
+            }
             // The driver is given the capabilities' major when it loads.
             _ => {
                 let about = self.path(&capability.to_string()).metadata().ok()?;

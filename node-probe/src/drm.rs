@@ -2,7 +2,6 @@
 
 use std::io::ErrorKind;
 
-use gres_mapper::internal::sort_by_key;
 use gres_mapper::{DeviceFile, DeviceMinor, Error, Gpu, PciAddress, Vendor};
 
 use crate::Probe;
@@ -16,15 +15,24 @@ impl Probe {
     pub(crate) fn drm_gpus(&self) -> Result<Vec<Gpu>, Error> {
         let (mut amd, denied) = self.kfd_gpus()?;
         let (mut amd_cards, mut intel) = (Vec::new(), Vec::new());
-        for minor in self.numbered(DRM, "renderD").map_err(|error| driver_fault(DRM, error))? {
+        for minor in self
+            .numbered(DRM, "renderD")
+            .map_err(|error| driver_fault(DRM, error))?
+        {
             if denied == 0 && amd.iter().any(|gpu| gpu.minor.0 == minor) {
                 continue;
             }
             // All but a card's first partition hang off a platform device.
             let device = format!("{DRM}/renderD{minor}/device");
-            let Some(pci) = self.linked_pci(&device) else { continue };
+            let Some(pci) = self.linked_pci(&device) else {
+                continue;
+            };
             let path = format!("{device}/vendor");
-            match self.fact(&path).map_err(|error| driver_fault(&path, error))?.as_str() {
+            match self
+                .fact(&path)
+                .map_err(|error| driver_fault(&path, error))?
+                .as_str()
+            {
                 "0x8086" => intel.push(self.intel_gpu(&device, minor, pci)),
                 "0x1002" => amd_cards.push((minor, pci)),
                 vendor if vendor.starts_with("0x") => {}
@@ -34,7 +42,7 @@ impl Probe {
         if denied > 0 {
             self.add_denied(&mut amd, denied, &amd_cards);
         }
-        sort_by_key(&mut intel, |gpu| (is_integrated(gpu.pci), gpu.pci));
+        intel.sort_by_key(|gpu| (is_integrated(gpu.pci), gpu.pci));
         Ok([amd, intel].concat())
     }
 
@@ -42,10 +50,16 @@ impl Probe {
     /// ROCm numbers only what it can open, so their place in the order is moot.
     fn add_denied(&self, gpus: &mut Vec<Gpu>, denied: usize, cards: &[(u32, PciAddress)]) {
         let all = gpus.len() + denied;
-        let partitions = if all.checked_rem(cards.len()) == Some(0) { all / cards.len() } else { 1 };
+        let partitions = if all.checked_rem(cards.len()) == Some(0) {
+            all / cards.len()
+        } else {
+            1
+        };
         for &(first, pci) in cards {
             for minor in (first..).take(partitions).map(DeviceMinor) {
-                if gpus.iter().all(|gpu| gpu.minor != minor) && !self.may_open(DeviceFile::Render(minor)) {
+                if gpus.iter().all(|gpu| gpu.minor != minor)
+                    && !self.may_open(DeviceFile::Render(minor))
+                {
                     gpus.push(Gpu::new(Vendor::Amd, minor, pci));
                 }
             }
@@ -55,7 +69,10 @@ impl Probe {
     /// Also says how many the cgroup hid.
     fn kfd_gpus(&self) -> Result<(Vec<Gpu>, usize), Error> {
         let (mut gpus, mut denied) = (Vec::<Gpu>::new(), 0);
-        for node in self.numbered(KFD, "").map_err(|error| driver_fault(KFD, error))? {
+        for node in self
+            .numbered(KFD, "")
+            .map_err(|error| driver_fault(KFD, error))?
+        {
             let path = format!("{KFD}/{node}/properties");
             let text = match self.fact(&path) {
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
@@ -65,18 +82,35 @@ impl Probe {
                 text => text.map_err(|error| driver_fault(&path, error))?,
             };
             let number = |key: &str| {
-                let value =
-                    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse::<u64>().ok());
+                let value = text.lines().find_map(|line| {
+                    line.strip_prefix(key)?
+                        .strip_prefix(' ')?
+                        .parse::<u64>()
+                        .ok()
+                });
                 value.ok_or_else(|| driver_fault(&path, format!("no valid {key}")))
             };
             if number("simd_count")? == 0 {
                 continue;
             }
-            let pci = self.card_at(number("domain").unwrap_or(0) as u32, number("location_id")? as u16);
-            let mut gpu = Gpu::new(Vendor::Amd, DeviceMinor(number("drm_render_minor")? as u32), pci);
-            gpu.uuid = number("unique_id").ok().filter(|id| *id != 0).map(|id| format!("GPU-{id:016x}"));
+            let pci = self.card_at(
+                number("domain").unwrap_or(0) as u32,
+                number("location_id")? as u16,
+            );
+            let mut gpu = Gpu::new(
+                Vendor::Amd,
+                DeviceMinor(number("drm_render_minor")? as u32),
+                pci,
+            );
+            gpu.uuid = number("unique_id")
+                .ok()
+                .filter(|id| *id != 0)
+                .map(|id| format!("GPU-{id:016x}"));
             if gpus.iter().any(|other| other.minor == gpu.minor) {
-                return Err(driver_fault(&path, "another GPU has the same drm_render_minor"));
+                return Err(driver_fault(
+                    &path,
+                    "another GPU has the same drm_render_minor",
+                ));
             }
             gpus.push(gpu);
         }
@@ -85,17 +119,27 @@ impl Probe {
 
     /// KFD puts a partition's number where the PCI function belongs. A virtual function has a real one.
     fn card_at(&self, domain: u32, location: u16) -> PciAddress {
-        let (stated, card) = (PciAddress::new(domain, location), PciAddress::new(domain, location & !7));
-        if stated == card || self.exists(&format!("/sys/bus/pci/devices/{stated}")) { stated } else { card }
+        let (stated, card) = (
+            PciAddress::new(domain, location),
+            PciAddress::new(domain, location & !7),
+        );
+        if stated == card || self.exists(&format!("/sys/bus/pci/devices/{stated}")) {
+            stated
+        } else {
+            card
+        }
     }
 
     fn intel_gpu(&self, device: &str, minor: u32, pci: PciAddress) -> Gpu {
-        let numbered = |folder: &str, prefix: &str| self.numbered(folder, prefix).unwrap_or_default();
+        let numbered =
+            |folder: &str, prefix: &str| self.numbered(folder, prefix).unwrap_or_default();
         // The xe driver lists tiles. i915 lists GTs, of which an integrated GPU has a second for media.
         let mut tiles = numbered(device, "tile").len();
         if tiles == 0 && !is_integrated(pci) {
             let card = numbered(&format!("{device}/drm"), "card").first().copied();
-            tiles = card.map_or(0, |card| numbered(&format!("{device}/drm/card{card}/gt"), "gt").len());
+            tiles = card.map_or(0, |card| {
+                numbered(&format!("{device}/drm/card{card}/gt"), "gt").len()
+            });
         }
         let mut gpu = Gpu::new(Vendor::Intel, DeviceMinor(minor), pci);
         gpu.tiles = tiles.clamp(1, 16) as u8;

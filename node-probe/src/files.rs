@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use gres_mapper::internal::printable;
-use gres_mapper::{Error, PciAddress};
+use gres_mapper::text::printable;
+use gres_mapper::{Error, ErrorKind, PciAddress};
 
 use crate::Probe;
 
@@ -16,7 +16,10 @@ const MAX_ENTRIES: usize = 16384;
 
 fn open(path: &Path) -> io::Result<File> {
     // Without O_NONBLOCK, a FIFO in a file's place would hang the step.
-    File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)
+    File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)
 }
 
 fn too_large(limit: usize) -> io::Error {
@@ -36,24 +39,37 @@ pub fn read_text(path: &Path, limit: usize) -> io::Result<String> {
     if open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)? > limit {
         return Err(too_large(limit));
     }
-    Ok(String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
+    Ok(String::from_utf8(bytes)
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()))
 }
 
 /// The error for a driver's file that is there but makes no sense.
 pub(crate) fn driver_fault(path: &str, cause: impl std::fmt::Display) -> Error {
-    Error::new(format!("{}: {cause}; ask an administrator to check the GPU driver", printable(path)))
+    Error::new(
+        ErrorKind::Driver,
+        format!(
+            "{}: {cause}; ask an administrator to check the GPU driver",
+            printable(path)
+        ),
+    )
 }
 
 impl Probe {
     pub(crate) fn path(&self, path: &str) -> PathBuf {
-        if self.root.as_os_str().is_empty() { path.into() } else { self.root.join(path.trim_start_matches('/')) }
+        if self.root.as_os_str().is_empty() {
+            path.into()
+        } else {
+            self.root.join(path.trim_start_matches('/'))
+        }
     }
 
     /// Reads one of the kernel's small files, nearly always in three system calls.
     pub(crate) fn fact(&self, path: &str) -> io::Result<String> {
         let (path, mut page) = (self.path(path), [0; 2048]);
         match open(&path)?.read(&mut page)? {
-            length if length < page.len() => Ok(String::from_utf8_lossy(page[..length].trim_ascii()).into_owned()),
+            length if length < page.len() => {
+                Ok(String::from_utf8_lossy(page[..length].trim_ascii()).into_owned())
+            }
             _ => Ok(read_text(&path, MAX_FACT_BYTES)?.trim().to_owned()),
         }
     }
@@ -64,7 +80,9 @@ impl Probe {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };
-        let names = entries.take(MAX_ENTRIES).map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
+        let names = entries
+            .take(MAX_ENTRIES)
+            .map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
         let mut names = names.collect::<io::Result<Vec<_>>>()?;
         names.sort_unstable_by(|a, b| (a.len(), a).cmp(&(b.len(), b)));
         Ok(names)
@@ -72,13 +90,20 @@ impl Probe {
 
     /// The numbers N of a folder's entries called `prefix`N, ascending.
     pub(crate) fn numbered(&self, folder: &str, prefix: &str) -> io::Result<Vec<u32>> {
-        Ok(self.names(folder)?.iter().filter_map(|name| name.strip_prefix(prefix)?.parse().ok()).collect())
+        Ok(self
+            .names(folder)?
+            .iter()
+            .filter_map(|name| name.strip_prefix(prefix)?.parse().ok())
+            .collect())
     }
 
     /// The PCI device that a `device` link in sysfs points at.
     pub(crate) fn linked_pci(&self, link: &str) -> Option<PciAddress> {
         let path = self.path(link);
         let address = |target: PathBuf| target.file_name()?.to_str()?.parse().ok();
-        fs::read_link(&path).ok().and_then(address).or_else(|| address(fs::canonicalize(&path).ok()?))
+        fs::read_link(&path)
+            .ok()
+            .and_then(address)
+            .or_else(|| address(fs::canonicalize(&path).ok()?))
     }
 }

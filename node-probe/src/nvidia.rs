@@ -1,6 +1,5 @@
 //! NVIDIA's GPUs, which `/proc` lists whatever the cgroup.
 
-use gres_mapper::internal::sort_by_key;
 use gres_mapper::{DeviceFile, DeviceMinor, Error, Gpu, PciAddress, Vendor};
 
 use crate::Probe;
@@ -12,29 +11,46 @@ impl Probe {
     /// In PCI order. One bad file fails all, since every later ordinal depends on it.
     pub(crate) fn nvidia_gpus(&self) -> Result<Vec<Gpu>, Error> {
         let mut gpus = Vec::new();
-        for name in self.names(FOLDER).map_err(|error| driver_fault(FOLDER, error))? {
+        for name in self
+            .names(FOLDER)
+            .map_err(|error| driver_fault(FOLDER, error))?
+        {
             self.add_nvidia_gpu(&name, &mut gpus)?;
         }
-        sort_by_key(&mut gpus, |gpu| gpu.pci);
+        gpus.sort_by_key(|gpu| gpu.pci);
         Ok(gpus)
     }
 
     /// Reads until it has the GPUs that are `wanted` and can be opened. Up to driver 580 each read
     /// wakes its GPU and takes a lock for the whole node, and a sick GPU's file is empty.
-    pub(crate) fn nvidia_gpus_in_reach(&self, wanted: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
-        let names = self.names(FOLDER).map_err(|error| driver_fault(FOLDER, error))?;
+    pub(crate) fn nvidia_gpus_in_reach(
+        &self,
+        wanted: impl Fn(DeviceFile) -> bool,
+    ) -> Result<Vec<Gpu>, Error> {
+        let names = self
+            .names(FOLDER)
+            .map_err(|error| driver_fault(FOLDER, error))?;
         if names.is_empty() {
             return Ok(Vec::new());
         }
-        let minors = self.numbered("/dev", "nvidia").unwrap_or_default().into_iter().map(DeviceMinor);
-        let (needed, mut others): (Vec<_>, Vec<_>) =
-            minors.partition(|minor| wanted(DeviceFile::Nvidia(*minor)) && self.may_open(DeviceFile::Nvidia(*minor)));
+        let minors = self
+            .numbered("/dev", "nvidia")
+            .unwrap_or_default()
+            .into_iter()
+            .map(DeviceMinor);
+        let (needed, mut others): (Vec<_>, Vec<_>) = minors.partition(|minor| {
+            wanted(DeviceFile::Nvidia(*minor)) && self.may_open(DeviceFile::Nvidia(*minor))
+        });
 
         // Minors mostly follow the PCI order, which is that of the names.
         let mut likeliest_first: Vec<(u32, &String)> = (0..).zip(&names).collect();
-        sort_by_key(&mut likeliest_first, |(place, _)| !needed.contains(&DeviceMinor(*place)));
+        likeliest_first.sort_by_key(|(place, _)| !needed.contains(&DeviceMinor(*place)));
         let (mut gpus, mut unread) = (Vec::new(), Vec::new());
-        let has_all = |gpus: &[Gpu]| needed.iter().all(|minor| gpus.iter().any(|gpu| gpu.minor == *minor));
+        let has_all = |gpus: &[Gpu]| {
+            needed
+                .iter()
+                .all(|minor| gpus.iter().any(|gpu| gpu.minor == *minor))
+        };
         for (_, name) in likeliest_first {
             if has_all(&gpus) || self.add_nvidia_gpu(name, &mut gpus).is_err() {
                 unread.push(name);
@@ -42,24 +58,42 @@ impl Probe {
         }
 
         others.retain(|minor| gpus.iter().all(|gpu| gpu.minor != *minor));
-        let addresses: Option<Vec<PciAddress>> = unread.iter().map(|name| name.parse().ok()).collect();
+        let addresses: Option<Vec<PciAddress>> =
+            unread.iter().map(|name| name.parse().ok()).collect();
         match addresses {
             Some(addresses) if has_all(&gpus) && addresses.len() == others.len() => {
-                gpus.extend(others.into_iter().zip(addresses).map(|(minor, pci)| Gpu::new(Vendor::Nvidia, minor, pci)));
+                gpus.extend(
+                    others
+                        .into_iter()
+                        .zip(addresses)
+                        .map(|(minor, pci)| Gpu::new(Vendor::Nvidia, minor, pci)),
+                );
             }
             // /dev and the driver do not pair off, so a GPU that was not read may matter.
-            _ => unread.into_iter().try_for_each(|name| self.add_nvidia_gpu(name, &mut gpus))?,
+            _ => unread
+                .into_iter()
+                .try_for_each(|name| self.add_nvidia_gpu(name, &mut gpus))?,
         }
-        sort_by_key(&mut gpus, |gpu| gpu.pci);
+        gpus.sort_by_key(|gpu| gpu.pci);
         Ok(gpus)
     }
 
     fn add_nvidia_gpu(&self, name: &str, gpus: &mut Vec<Gpu>) -> Result<(), Error> {
         let path = format!("{FOLDER}/{name}/information");
-        let text = self.fact(&path).map_err(|error| driver_fault(&path, error))?;
-        let Some(gpu) = parse(&text).map_err(|cause| driver_fault(&path, cause))? else { return Ok(()) };
-        if gpus.iter().any(|other| other.minor == gpu.minor || other.pci == gpu.pci) {
-            return Err(driver_fault(&path, "another GPU has the same Device Minor or Bus Location"));
+        let text = self
+            .fact(&path)
+            .map_err(|error| driver_fault(&path, error))?;
+        let Some(gpu) = parse(&text).map_err(|cause| driver_fault(&path, cause))? else {
+            return Ok(());
+        };
+        if gpus
+            .iter()
+            .any(|other| other.minor == gpu.minor || other.pci == gpu.pci)
+        {
+            return Err(driver_fault(
+                &path,
+                "another GPU has the same Device Minor or Bus Location",
+            ));
         }
         gpus.push(gpu);
         Ok(())
@@ -79,12 +113,17 @@ fn parse(information: &str) -> Result<Option<Gpu>, &'static str> {
             _ => {}
         }
     }
-    let mut gpu = Gpu::new(Vendor::Nvidia, minor.ok_or("no valid Device Minor")?, pci.ok_or("no valid Bus Location")?);
+    let mut gpu = Gpu::new(
+        Vendor::Nvidia,
+        minor.ok_or("no valid Device Minor")?,
+        pci.ok_or("no valid Bus Location")?,
+    );
     (gpu.uuid, gpu.model) = (uuid, model.to_owned());
     Ok(Some(gpu))
 }
 
 /// Before a GPU is first used, its UUID reads as question marks.
 fn is_uuid(text: &str) -> bool {
-    text.strip_prefix("GPU-").is_some_and(|id| id.len() == 36 && id.bytes().all(|c| c.is_ascii_hexdigit() || c == b'-'))
+    text.strip_prefix("GPU-")
+        .is_some_and(|id| id.len() == 36 && id.bytes().all(|c| c.is_ascii_hexdigit() || c == b'-'))
 }

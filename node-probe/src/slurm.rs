@@ -3,10 +3,12 @@
 use std::fs;
 use std::path::Path;
 
-use gres_mapper::internal::{
-    AutoDetect, Detected, GresConf, MAX_CONF_BYTES, Managed, SlurmConf, constrains_devices, managed_gpus, printable,
+use gres_mapper::text::printable;
+use gres_mapper::{DeviceFile, Error, ErrorKind, Gpu, Gres, Node, Selector, Vendor};
+use slurm_conf::{
+    AutoDetect, Detected, GresConf, MAX_CONF_BYTES, Managed, SlurmConf, constrains_devices,
+    managed_gpus,
 };
-use gres_mapper::{DeviceFile, Error, Gpu, Gres, Node, Selector, Vendor};
 
 use crate::{Probe, read_text};
 
@@ -38,9 +40,12 @@ impl Probe {
     /// The path of `slurm.conf`, given the value of `SLURM_CONF`.
     pub fn slurm_conf(&self, named: Option<&str>) -> Result<String, Error> {
         let found = named.or_else(|| USUAL_PLACES.into_iter().find(|path| self.exists(path)));
-        found
-            .map(str::to_owned)
-            .ok_or_else(|| Error::new("slurm.conf is not in /etc/slurm; set SLURM_CONF to its path"))
+        found.map(str::to_owned).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Configuration,
+                "slurm.conf is not in /etc/slurm; set SLURM_CONF to its path",
+            )
+        })
     }
 
     /// Reads the files beside `slurm_conf` for the node called `name`, which has these GPUs.
@@ -51,14 +56,30 @@ impl Probe {
         name: &str,
         gpus: &[Gpu],
     ) -> Result<SlurmFiles, Error> {
-        let folder = slurm_conf.rsplit_once('/').map_or(".", |(folder, _)| folder).to_owned();
-        let beside = |file: &str| if file.starts_with('/') { file.to_owned() } else { format!("{folder}/{file}") };
-        let present = |file: &str| Some(beside(file)).filter(|path| self.path(path).symlink_metadata().is_ok());
+        let folder = slurm_conf
+            .rsplit_once('/')
+            .map_or(".", |(folder, _)| folder)
+            .to_owned();
+        let beside = |file: &str| {
+            if file.starts_with('/') {
+                file.to_owned()
+            } else {
+                format!("{folder}/{file}")
+            }
+        };
+        let present = |file: &str| {
+            Some(beside(file)).filter(|path| self.path(path).symlink_metadata().is_ok())
+        };
         let load = &mut |file: &str| {
             let path = beside(file);
-            let refusal =
-                |error| format!("cannot read {}: {error}; ask an administrator to mend that", printable(&path));
-            read_text(&self.path(&path), MAX_CONF_BYTES).map_err(|error| Error::new(refusal(error)))
+            let refusal = |error| {
+                format!(
+                    "cannot read {}: {error}; ask an administrator to mend that",
+                    printable(&path)
+                )
+            };
+            read_text(&self.path(&path), MAX_CONF_BYTES)
+                .map_err(|error| Error::new(ErrorKind::Configuration, refusal(error)))
         };
 
         let main = beside(slurm_conf.rsplit('/').next().unwrap_or(slurm_conf));
@@ -66,42 +87,80 @@ impl Probe {
         if let Some(alias) = slurm.alias.clone().filter(|_| slurm.gpus.is_none()) {
             (slurm, name) = (SlurmConf::read(&main, &alias, load)?, alias);
         }
-        let gres_conf = gres_conf.map(str::to_owned).or_else(|| present("gres.conf"));
-        let gres = gres_conf.map(|file| GresConf::read(&file, &name, load)).transpose()?.unwrap_or_default();
-        let constrain_devices = present("cgroup.conf").map_or(Ok(false), |file| constrains_devices(&file, load))?;
+        let gres_conf = gres_conf
+            .map(str::to_owned)
+            .or_else(|| present("gres.conf"));
+        let gres = gres_conf
+            .map(|file| GresConf::read(&file, &name, load))
+            .transpose()?
+            .unwrap_or_default();
+        let constrain_devices =
+            present("cgroup.conf").map_or(Ok(false), |file| constrains_devices(&file, load))?;
         let detected = match present("fake_gpus.conf") {
             Some(file) => Some(Detected::from_fake_gpus(&load(&file)?)?),
             None if gres.auto_detect == AutoDetect::Off => None,
             None => Some(Detected::among(gpus, gres.auto_detect)?),
         };
         let managed = managed_gpus(&gres, slurm.gpus.as_deref(), detected)?;
-        Ok(SlurmFiles { folder, slurm, gres, constrain_devices, managed })
+        Ok(SlurmFiles {
+            folder,
+            slurm,
+            gres,
+            constrain_devices,
+            managed,
+        })
     }
 
     /// The node that has these GPUs and is set up by these files.
     pub fn configured(&self, gpus: Vec<Gpu>, files: &SlurmFiles) -> Node {
         let mut node = Node::with_gpus(gpus);
-        let by_uuid = files.gres.flags().is_some_and(|flags| flags.to_ascii_lowercase().contains("env_uuid"));
+        let by_uuid = files
+            .gres
+            .flags()
+            .is_some_and(|flags| flags.to_ascii_lowercase().contains("env_uuid"));
         let gres = |managed: &Managed| {
-            let mut gres = Gres::new(managed.files.iter().filter_map(|path| self.device_file(path)).collect());
+            let mut gres = Gres::new(
+                managed
+                    .files
+                    .iter()
+                    .filter_map(|path| self.device_file(path))
+                    .collect(),
+            );
             // Slurm learns UUIDs only by detecting NVIDIA's GPUs, and before 26.05 uses whichever it has.
-            let own = node.gpu_of(&gres).filter(|gpu| gpu.vendor == Vendor::Nvidia && !gres.is_instance());
+            let own = node
+                .gpu_of(&gres)
+                .filter(|gpu| gpu.vendor == Vendor::Nvidia && !gres.is_instance());
             let detects = by_uuid && files.gres.auto_detect != AutoDetect::Off;
-            gres.uuid = managed.uuid.clone().or(own.filter(|_| detects).and_then(|gpu| gpu.uuid.clone()));
+            gres.uuid = managed
+                .uuid
+                .clone()
+                .or(own.filter(|_| detects).and_then(|gpu| gpu.uuid.clone()));
             gres
         };
         node.gres = files.managed.iter().map(gres).collect();
         node.constrained = files.constrain_devices && files.slurm.task_cgroup;
         node.selectors = Selector::ALL.to_vec();
-        node.selectors.retain(|selector| files.managed.iter().any(|managed| managed.selectors.contains(selector)));
+        node.selectors.retain(|selector| {
+            files
+                .managed
+                .iter()
+                .any(|managed| managed.selectors.contains(selector))
+        });
         node
     }
 
     /// The device that a path in `gres.conf` names, through links such as `/dev/dri/by-path/*`.
     pub fn device_file(&self, path: &str) -> Option<DeviceFile> {
         path.parse().ok().or_else(|| {
-            let (target, root) = (fs::canonicalize(self.path(path)).ok()?, fs::canonicalize(self.path("/")).ok()?);
-            Path::new("/").join(target.strip_prefix(root).ok()?).to_str()?.parse().ok()
+            let (target, root) = (
+                fs::canonicalize(self.path(path)).ok()?,
+                fs::canonicalize(self.path("/")).ok()?,
+            );
+            Path::new("/")
+                .join(target.strip_prefix(root).ok()?)
+                .to_str()?
+                .parse()
+                .ok()
         })
     }
 }

@@ -27,10 +27,19 @@ impl Probe {
         let device = format!("/sys/bus/pci/devices/{pci}");
         let mut locality = Locality::default();
         locality.numa = self.parsed(&format!("{device}/numa_node"));
-        locality.cpus = self.parsed(&format!("{device}/local_cpulist")).unwrap_or_default();
+        locality.cpus = self
+            .parsed(&format!("{device}/local_cpulist"))
+            .unwrap_or_default();
         if let Ok(target) = fs::read_link(self.path(&device)) {
-            let above = target.parent().into_iter().flatten().filter_map(|part| part.to_str());
-            locality.bridges = above.skip_while(|part| !part.starts_with("pci")).map(str::to_owned).collect();
+            let above = target
+                .parent()
+                .into_iter()
+                .flatten()
+                .filter_map(|part| part.to_str());
+            locality.bridges = above
+                .skip_while(|part| !part.starts_with("pci"))
+                .map(str::to_owned)
+                .collect();
         }
         locality
     }
@@ -40,11 +49,17 @@ impl Probe {
         let ids = self.numbered(NODES, "node").unwrap_or_default();
         let domain = |&id: &u32| {
             let row = self.fact(&format!("{NODES}/node{id}/distance")).ok()?;
-            let distances: Vec<u8> = row.split_whitespace().map(|far| far.parse().ok()).collect::<Option<_>>()?;
+            let distances: Vec<u8> = row
+                .split_whitespace()
+                .map(|far| far.parse().ok())
+                .collect::<Option<_>>()?;
             let cpus = self.parsed(&format!("{NODES}/node{id}/cpulist"))?;
             (distances.len() == ids.len()).then(|| Domain::new(id, cpus, distances))
         };
-        ids.iter().map(domain).collect::<Option<_>>().unwrap_or_default()
+        ids.iter()
+            .map(domain)
+            .collect::<Option<_>>()
+            .unwrap_or_default()
     }
 
     /// The CPUs that are online.
@@ -55,15 +70,25 @@ impl Probe {
     /// The cores in the order that Slurm's `Cores=` counts them: socket by socket.
     pub fn cores(&self) -> Vec<Core> {
         let core = |cpu: u32| {
-            let cpus: CpuSet = self.parsed(&format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list"))?;
-            let socket = self.parsed(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id")).unwrap_or(0);
+            let cpus: CpuSet =
+                self.parsed(&format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list"))?;
+            let socket = self
+                .parsed(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id"))
+                .unwrap_or(0);
             let is_first = cpus.iter().next() == Some(cpu);
             is_first.then_some(Core { socket, cpus })
         };
         let mut cores: Vec<Core> = self.online_cpus().iter().filter_map(core).collect();
         // hwloc, which Slurm follows, keeps the cores of a NUMA domain together within a socket.
         let domains = self.domains();
-        cores.sort_by_key(|core| (core.socket, domains.iter().position(|domain| domain.cpus.overlap(&core.cpus) > 0)));
+        cores.sort_by_key(|core| {
+            (
+                core.socket,
+                domains
+                    .iter()
+                    .position(|domain| domain.cpus.overlap(&core.cpus) > 0),
+            )
+        });
         cores
     }
 }

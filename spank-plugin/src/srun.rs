@@ -2,10 +2,11 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gres_mapper::internal::{Launch, SrunOptions, before_launch, is_relevant, lifted_binding};
+use gres_mapper::mapping::before_launch;
+use gres_mapper::slurm::{Launch, SrunOptions, is_relevant, lifted_binding};
 use gres_mapper::{Environment, Request};
 
-use crate::ffi::{self, ParsedOptions};
+use crate::ffi::{CommandEnvironment, ParsedOptions};
 
 /// What `prepare` has found. It runs once for each component of a heterogeneous step.
 struct Prepared {
@@ -14,7 +15,10 @@ struct Prepared {
     to_lift: Vec<Component>,
 }
 
-static PREPARED: Mutex<Prepared> = Mutex::new(Prepared { launch: None, to_lift: Vec::new() });
+static PREPARED: Mutex<Prepared> = Mutex::new(Prepared {
+    launch: None,
+    to_lift: Vec::new(),
+});
 
 fn prepared() -> MutexGuard<'static, Prepared> {
     PREPARED.lock().unwrap_or_else(PoisonError::into_inner)
@@ -41,22 +45,26 @@ fn own_environment() -> Environment {
 }
 
 /// Run in a mapped task, the command would hand that task's mapping on to the new step or job.
-pub(crate) fn remove_leftovers() {
+pub(crate) fn remove_leftovers(command_env: &CommandEnvironment) {
     for change in before_launch(&own_environment()) {
-        ffi::set_own_variable(&change.name, change.value.as_deref());
+        command_env.set(&change.name, change.value.as_deref());
     }
 }
 
 /// Before anything is allocated: decides whether to lift the binding, and tells the nodes.
-pub(crate) fn prepare(request: Request) {
-    let Some(parsed) = ParsedOptions::current() else { return };
+pub(crate) fn prepare(request: Request, command_env: &CommandEnvironment) {
+    let Some(parsed) = ParsedOptions::current() else {
+        return;
+    };
     let options = SrunOptions {
         tres_bind: parsed.get(c"tres-bind").unwrap_or_default(),
         tres_bind_given: parsed.is_set(c"tres-bind"),
         gpu_bind_given: parsed.is_set(c"gpu-bind"),
         tres_per_task: parsed.get(c"tres-per-task").unwrap_or_default(),
         tasks_per_gpu: parsed.is_set(c"ntasks-per-gpu") || parsed.is_set(c"ntasks-per-tres"),
-        sharing: parsed.get(c"gres-flags").is_some_and(|flags| flags.contains("allow-task-sharing")),
+        sharing: parsed
+            .get(c"gres-flags")
+            .is_some_and(|flags| flags.contains("allow-task-sharing")),
         external_launcher: parsed.is_set(c"external-launcher"),
     };
     let env = own_environment();
@@ -69,11 +77,14 @@ pub(crate) fn prepare(request: Request) {
 
     let mut prepared = prepared();
     if own.lifted {
-        prepared.to_lift.push(Component { het_group: het_group(&parsed), tres_bind: options.tres_bind });
+        prepared.to_lift.push(Component {
+            het_group: het_group(&parsed),
+            tres_bind: options.tres_bind,
+        });
     }
     let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
     prepared.launch = Some(launch);
-    ffi::set_own_variable(Launch::VARIABLE, Some(&launch.to_string()));
+    command_env.set(Launch::VARIABLE, Some(&launch.to_string()));
 }
 
 /// Just before the tasks are launched. Any earlier, `srun` would imply a binding again for
@@ -83,8 +94,10 @@ pub(crate) fn lift_bindings() {
     for options in ParsedOptions::of_all_components() {
         let tres_bind = options.get(c"tres-bind").unwrap_or_default();
         let is_this = |component: &Component| {
-            let implied_since = component.tres_bind.is_empty() && tres_bind.starts_with("gres/gpu:single:");
-            component.het_group == het_group(&options) && (component.tres_bind == tres_bind || implied_since)
+            let implied_since =
+                component.tres_bind.is_empty() && tres_bind.starts_with("gres/gpu:single:");
+            component.het_group == het_group(&options)
+                && (component.tres_bind == tres_bind || implied_since)
         };
         if prepared.to_lift.iter().any(is_this) {
             options.set(c"tres-bind", lifted_binding(&tres_bind).as_deref());

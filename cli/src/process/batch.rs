@@ -17,13 +17,23 @@ pub(super) fn job_gpus(env: &Environment) -> Option<GresSet> {
     let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;
     let jobs = cgroups.lines().filter_map(|line| {
         let (controller, path) = line.split_once(':')?.1.split_once(':')?;
-        Some(format!("/sys/fs/cgroup/{controller}{}", path.split_once("/step_")?.0))
+        Some(format!(
+            "/sys/fs/cgroup/{controller}{}",
+            path.split_once("/step_")?.0
+        ))
     });
-    let patterns =
-        jobs.flat_map(|job| ["batch", "interactive"].map(|step| format!("{job}/step_{step}/**/cgroup.procs")));
+    let patterns = jobs.flat_map(|job| {
+        ["batch", "interactive"].map(|step| format!("{job}/step_{step}/**/cgroup.procs"))
+    });
     let lists = patterns.flat_map(|pattern| glob::glob(&pattern).into_iter().flatten().flatten());
-    let pids: String = lists.filter_map(|list| fs::read_to_string(list).ok()).collect();
-    let script = pids.lines().filter_map(|pid| pid.parse().ok()).find(|pid| is_task(*pid))?;
+    let pids: String = lists
+        .filter_map(|list| fs::read_to_string(list).ok())
+        .collect();
+    let script = pids
+        .lines()
+        .filter_map(|pid| pid.parse().ok())
+        .find(|pid| is_task(*pid))?;
     let script = environment_of(script)?;
-    (script.get("SLURM_JOB_ID") == env.get("SLURM_JOB_ID")).then(|| script.get("SLURM_JOB_GPUS")?.parse().ok())?
+    (script.get("SLURM_JOB_ID") == env.get("SLURM_JOB_ID"))
+        .then(|| script.get("SLURM_JOB_GPUS")?.parse().ok())?
 }

@@ -1,74 +1,102 @@
-//! This process as a task: the facts that the plugin has from `slurmstepd`, found from inside.
+//! Gathers the facts about this process and its node, from which the library infers its step.
 
 mod batch;
 mod origin;
-mod pool;
-mod slurm;
-mod surroundings;
 
-use gres_mapper::internal::{Launch, Record};
-use gres_mapper::{Change, Environment};
+use gres_mapper::slurm::Binding;
+use gres_mapper::slurm::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
+use gres_mapper::{Environment, Error, Gpu};
+use node_probe::Probe;
+use slurm_conf::AutoDetect;
 
-use crate::launcher::Worker;
-pub use slurm::SlurmTask;
-pub use surroundings::Surroundings;
-
-#[cfg(test)]
-mod tests;
+use crate::machine::{self, Files};
 
 pub const NO_PLUGIN: &str = "srun asked for a mapping, but this node has not loaded the plugin";
 
-pub struct Process {
-    pub env: Environment,
-    /// What was changed in `env`, where a launcher brought it from another node.
-    pub restored: Vec<Change>,
-    /// `None` outside a Slurm job.
-    pub slurm: Option<SlurmTask>,
-    /// What the plugin or an earlier `exec` did in this very task.
-    pub record: Option<Record>,
-    /// Its place under `mpirun` or `torchrun`.
-    pub worker: Option<Worker>,
+pub fn current() -> Process {
+    let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
+    let mut env: Environment = std::env::vars_os()
+        .map(|(name, value)| (text(name), text(value)))
+        .collect();
+    let restored = if Worker::of(&env).is_some() {
+        origin::restoration(&env)
+    } else {
+        Vec::new()
+    };
+    env.apply(&restored);
+    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let slurm = SlurmTask::of(&env, &cgroups, std::process::id());
+    Process {
+        restored,
+        ..Process::of(env, slurm)
+    }
 }
 
-impl Process {
-    pub fn new() -> Self {
-        let text = |word: std::ffi::OsString| word.to_string_lossy().into_owned();
-        let mut env: Environment = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
-        let restored = Worker::of(&env).map(|_| origin::restoration(&env)).unwrap_or_default();
-        env.apply(&restored);
-        let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-        let slurm = SlurmTask::of(&env, &cgroups, std::process::id());
-        Self { restored, ..Self::of(env, slurm) }
-    }
+/// With all that the drivers say of every GPU, unless one that this process cannot open is sick.
+pub fn node_view(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
+    gather(
+        probe,
+        process,
+        probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?,
+    )
+}
 
-    fn of(env: Environment, slurm: Option<SlurmTask>) -> Self {
-        let record = Record::read(&env).filter(|record| record.is_from_task(&env));
-        // A launcher's variables count only if the launcher runs inside the task. Others were inherited.
-        let is_in_task = |worker: &Worker| {
-            slurm.as_ref().is_none_or(|task| !task.is_this_process && (task.tasks == 1 || worker.size > 0))
-        };
-        let (found, mapped) = (Worker::of(&env).filter(is_in_task), record.as_ref().and_then(Worker::in_record));
-        let worker = found.filter(|found| !mapped.is_some_and(|mapped| mapped.has_launcher_of(*found))).or(mapped);
-        Self { env, restored: Vec::new(), slurm, record, worker }
-    }
+/// With no more than a mapping needs.
+pub fn node_view_in_reach(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
+    gather(probe, process, probe.gpus_in_reach(|_| true)?)
+}
 
-    /// The record, if it was made for this process and not for the launcher that started it.
-    pub fn own_record(&self) -> Option<&Record> {
-        self.record.as_ref().filter(|record| Worker::in_record(record) == self.worker)
-    }
+fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, Error> {
+    let (mut node, has_cores) = match &process.slurm {
+        Some(_) if !gpus.is_empty() => {
+            let files = machine::slurm_files(probe, &Files::default(), &gpus)?;
+            let listed = files.gres.lines.iter().any(|line| line.cores.is_some());
+            (
+                probe.configured(gpus, &files),
+                listed || files.gres.auto_detect != AutoDetect::Off,
+            )
+        }
+        _ => (machine::workstation(probe, gpus), false),
+    };
+    adopt_names(&mut node, process);
+    let open = probe.open_files(&node);
+    let managed = || node.gres.iter().flat_map(|gres| gres.files.iter().copied());
+    let absent = managed()
+        .next()
+        .filter(|_| managed().all(|file| !probe.exists(&file.to_string())));
 
-    /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
-    pub fn lacks_plugin(&self) -> bool {
-        self.slurm.is_some() && self.env.get(Launch::VARIABLE).is_some()
-    }
-
-    /// Its rank among the processes that share the node's GPUs.
-    pub fn local_rank(&self) -> usize {
-        self.worker.map(|worker| worker.rank).or(self.slurm.as_ref().map(|task| task.rank)).unwrap_or(0)
-    }
-
-    /// How many such processes there are; 0 if their launcher does not say.
-    pub fn local_size(&self) -> usize {
-        self.worker.map(|worker| worker.size).or(self.slurm.as_ref().map(|task| task.tasks)).unwrap_or(1)
-    }
+    let is_bound = process.slurm.as_ref().is_some_and(|task| !task.is_job)
+        && process.record.is_none()
+        && process.env.get("SLURMD_TRES_BIND").is_some();
+    let job_gpus = if is_bound && !node.constrained {
+        batch::job_gpus(&process.env)
+    } else {
+        None
+    };
+    // Only a task that reaches more GPUs than it was told of may be sharing them.
+    let reached = node.gres.iter().filter(|gres| gres.is_among(&open)).count();
+    let told = process
+        .env
+        .get("SLURM_STEP_GPUS")
+        .map_or(0, |list| list.split(',').count());
+    let may_share = is_bound && Binding::of_task(&process.env) != Binding::None && reached > told;
+    let slurm = if may_share {
+        machine::slurm_version()
+    } else {
+        None
+    };
+    let online = process
+        .env
+        .get("SLURM_CPU_BIND_LIST")
+        .map(|_| probe.online_cpus())
+        .unwrap_or_default();
+    Ok(NodeView {
+        node,
+        open,
+        absent,
+        has_cores,
+        job_gpus,
+        slurm,
+        online,
+    })
 }

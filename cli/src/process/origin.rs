@@ -17,8 +17,10 @@ const OF_THIS_NODE: [&str; 6] = [
 
 /// What puts this node's values back, if `env` has another node's.
 pub(super) fn restoration(env: &Environment) -> Vec<Change> {
-    let own = task_environment().filter(|own| own.get("SLURMD_NODENAME") != env.get("SLURMD_NODENAME"));
-    let changes = own.map(|own| OF_THIS_NODE.map(|name| Change::new(name, own.get(name).map(str::to_owned))));
+    let own =
+        task_environment().filter(|own| own.get("SLURMD_NODENAME") != env.get("SLURMD_NODENAME"));
+    let changes =
+        own.map(|own| OF_THIS_NODE.map(|name| Change::new(name, own.get(name).map(str::to_owned))));
     changes.into_iter().flatten().collect()
 }
 
@@ -30,16 +32,25 @@ fn task_environment() -> Option<Environment> {
 
 fn parent(pid: u32) -> Option<u32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    status.lines().find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix("PPid:")?.trim().parse().ok())
 }
 
 /// Whether `slurmstepd` started this process.
 pub(super) fn is_task(pid: u32) -> bool {
-    parent(pid).is_some_and(|parent| fs::read(format!("/proc/{parent}/comm")).is_ok_and(|name| name == b"slurmstepd\n"))
+    parent(pid).is_some_and(|parent| {
+        fs::read(format!("/proc/{parent}/comm")).is_ok_and(|name| name == b"slurmstepd\n")
+    })
 }
 
 /// The environment that a process started with.
 pub(super) fn environment_of(pid: u32) -> Option<Environment> {
     let entries = fs::read(format!("/proc/{pid}/environ")).ok()?;
-    Some(String::from_utf8_lossy(&entries).split('\0').filter_map(|entry| entry.split_once('=')).collect())
+    Some(
+        String::from_utf8_lossy(&entries)
+            .split('\0')
+            .filter_map(|entry| entry.split_once('='))
+            .collect(),
+    )
 }

@@ -9,8 +9,9 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use slurm_spank::spank_sys::{spank_option, spank_option_register, spank_t};
-use slurm_spank::{LogLevel, OptionCache, init_spank_handle, spank_log};
+use slurm_spank::{Context, LogLevel, OptionCache, init_spank_handle, spank_log};
 
+use super::CommandEnvironment;
 use crate::Hook;
 
 #[unsafe(no_mangle)]
@@ -49,11 +50,13 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         let _ = log::set_logger(&SlurmLog);
         log::set_max_level(log::LevelFilter::Error);
         // The default hook writes to stderr, which in slurmstepd leads nowhere.
-        std::panic::set_hook(Box::new(|panic| spank_log(LogLevel::Info, &format!("gpu-remap: {panic}"))));
+        std::panic::set_hook(Box::new(|panic| {
+            spank_log(LogLevel::Info, &format!("gpu-remap: {panic}"))
+        }));
         let mut option = spank_option {
             name: c"gpu-remap".as_ptr(),
             arginfo: c"WORDS".as_ptr(),
-            usage: c"Give each task its right GPUs. WORDS is one of repair (the default), by-rank, per-task, off, and any of uuid, nic, local-rank, verbose, strict, with commas between.".as_ptr(),
+            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), off. Options: uuid, nic, local-rank, verbose, strict.".as_ptr(),
             has_arg: 2,
             val: 0,
             cb: Some(on_option),
@@ -62,25 +65,46 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         unsafe { spank_option_register(spank, &mut option) };
     }
     // SAFETY: the caller vouches for `count` C strings.
-    let texts: Vec<String> = (0..count).map(|at| unsafe { text(*arguments.offset(at as isize)) }).collect();
+    let texts: Vec<String> = (0..count)
+        .map(|at| unsafe { text(*arguments.offset(at as isize)) })
+        .collect();
     let mut unused = OptionCache::default();
     let handle = init_spank_handle(spank, count, arguments, &mut unused);
-    if catch_unwind(AssertUnwindSafe(|| crate::dispatch(hook, &handle, &texts))).is_err() {
+    let is_parsing = hook == Hook::InitPostOpt
+        && matches!(handle.context(), Ok(Context::Local | Context::Allocator));
+    // SAFETY: the command is parsing its options, and sets variables at this point itself.
+    let command_env = is_parsing.then(|| unsafe { CommandEnvironment::new() });
+    if catch_unwind(AssertUnwindSafe(|| {
+        crate::dispatch(hook, &handle, &texts, command_env.as_ref())
+    }))
+    .is_err()
+    {
         crate::recover(hook, &handle, &texts);
     }
 }
 
 unsafe extern "C" fn on_option(_: c_int, words: *const c_char, remote: c_int) -> c_int {
     // SAFETY: Slurm passes a C string, or null for the bare flag.
-    let accepted = catch_unwind(|| crate::settings::accept_flag(&unsafe { text(words) }, remote != 0));
-    if accepted.unwrap_or(remote != 0) { 0 } else { -1 }
+    let accepted =
+        catch_unwind(|| crate::config::accept_flag(&unsafe { text(words) }, remote != 0));
+    if accepted.unwrap_or(remote != 0) {
+        0
+    } else {
+        -1
+    }
 }
 
 /// # Safety
 /// `pointer` must be null or a C string.
 pub(super) unsafe fn text(pointer: *const c_char) -> String {
     // SAFETY: it is not null, so the caller vouches for it.
-    if pointer.is_null() { String::new() } else { unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into_owned() }
+    if pointer.is_null() {
+        String::new()
+    } else {
+        unsafe { CStr::from_ptr(pointer) }
+            .to_string_lossy()
+            .into_owned()
+    }
 }
 
 /// Routes `log` to Slurm's log.

@@ -5,7 +5,7 @@ mod private;
 mod system;
 
 pub(crate) use private::{ParsedOptions, SlurmDevice, slurm_devices};
-pub(crate) use system::{affinity, exit_task, set_own_variable, shared_words};
+pub(crate) use system::{CommandEnvironment, affinity, exit_task, shared_words};
 
 /// Constants from the headers that this plugin was built against.
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]

@@ -1,25 +1,31 @@
 //! Slurm's interfaces that are not part of SPANK.
 //!
 //! Slurm loads a plugin only into the release that it was built for. These were compared in the
-//! source of every release from 23.11 to [`NEWEST_CHECKED`]; a build for a later one leaves them alone.
+//! source of every release that [`release::is_checked`] accepts; a build for a later one leaves them alone.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::transmute_copy;
 use std::ptr::NonNull;
 
+use gres_mapper::SlurmVersion;
+use gres_mapper::slurm::{MAX_GRES, release};
+
 use super::entry::text;
 
-const NEWEST_CHECKED: u32 = (26 << 8) | 5;
-const IS_CHECKED: bool = super::headers::SLURM_VERSION_NUMBER >> 8 <= NEWEST_CHECKED;
-const MAX_GRES: c_int = 1024;
+/// Whether the release that this plugin was built for is one of those.
+fn is_checked() -> bool {
+    let [_, major, minor, micro] = super::headers::SLURM_VERSION_NUMBER.to_be_bytes();
+    release::is_checked(SlurmVersion::new(major, minor, micro))
+}
 
 /// # Safety
 /// `T` must be the pointer type that matches the symbol.
 unsafe fn symbol<T>(library: *mut c_void, name: &CStr) -> Option<T> {
+    const { assert!(size_of::<T>() == size_of::<*mut c_void>()) };
     // SAFETY: `name` is a C string, and `library` a handle from dlopen or RTLD_DEFAULT.
     let address = unsafe { libc::dlsym(library, name.as_ptr()) };
     // SAFETY: the caller vouches for `T`.
-    (IS_CHECKED && !address.is_null()).then(|| unsafe { transmute_copy(&address) })
+    (is_checked() && !address.is_null()).then(|| unsafe { transmute_copy(&address) })
 }
 
 /// Calls `visit` for each item of one of Slurm's lists, and collects what it gives.
@@ -37,7 +43,9 @@ unsafe fn collect<T>(
     ) -> c_int;
     let mut items = Vec::new();
     // SAFETY: the type is that of slurm/slurm.h, and the caller vouches for the list.
-    unsafe { symbol::<ForEach<T>>(libc::RTLD_DEFAULT, c"slurm_list_for_each")?(list, visit, &mut items) };
+    unsafe {
+        symbol::<ForEach<T>>(libc::RTLD_DEFAULT, c"slurm_list_for_each")?(list, visit, &mut items)
+    };
     Some(items)
 }
 
@@ -74,20 +82,30 @@ impl ParsedOptions {
 
     /// Those that `srun` launches with: one set, or one for each component of a heterogeneous step.
     pub fn of_all_components() -> Vec<Self> {
-        unsafe extern "C" fn add(options: NonNull<c_void>, all: *mut Vec<NonNull<c_void>>) -> c_int {
+        unsafe extern "C" fn add(
+            options: NonNull<c_void>,
+            all: *mut Vec<NonNull<c_void>>,
+        ) -> c_int {
             // SAFETY: `all` is the vector of `collect`.
             unsafe { (*all).push(options) };
             0
         }
 
-        let Some(current) = Self::current() else { return Vec::new() };
+        let Some(current) = Self::current() else {
+            return Vec::new();
+        };
         // SAFETY: src/srun/opt.h declares `opt_list`, which is null or a list of slurm_opt_t. While
         // local_user_init runs, the threads that launch other components wait.
         let components = unsafe {
-            let list = symbol::<*const Option<NonNull<c_void>>>(libc::RTLD_DEFAULT, c"opt_list").and_then(|list| *list);
+            let list = symbol::<*const Option<NonNull<c_void>>>(libc::RTLD_DEFAULT, c"opt_list")
+                .and_then(|list| *list);
             list.and_then(|list| collect(list, add))
         };
-        components.map_or(vec![current], |all| all.into_iter().map(|options| Self { options, ..current }).collect())
+        components.map_or(vec![current], |all| {
+            all.into_iter()
+                .map(|options| Self { options, ..current })
+                .collect()
+        })
     }
 
     pub fn get(&self, name: &CStr) -> Option<String> {
@@ -139,8 +157,22 @@ struct GresDevice {
 pub(crate) fn slurm_devices() -> Option<(Vec<SlurmDevice>, bool)> {
     unsafe extern "C" fn add(device: NonNull<c_void>, devices: *mut Vec<SlurmDevice>) -> c_int {
         // SAFETY: the list holds gres_device_t, and `devices` is the vector of `collect`.
-        let (&GresDevice { index, major, minor, .. }, devices) = unsafe { (device.cast().as_ref(), &mut *devices) };
-        devices.extend((0..MAX_GRES).contains(&index).then_some(SlurmDevice { index: index as usize, major, minor }));
+        let (
+            &GresDevice {
+                index,
+                major,
+                minor,
+                ..
+            },
+            devices,
+        ) = unsafe { (device.cast().as_ref(), &mut *devices) };
+        if (0..MAX_GRES as c_int).contains(&index) {
+            devices.push(SlurmDevice {
+                index: index as usize,
+                major,
+                minor,
+            });
+        }
         0
     }
 
@@ -148,10 +180,12 @@ pub(crate) fn slurm_devices() -> Option<(Vec<SlurmDevice>, bool)> {
     // SAFETY: the types are those of src/plugins/gres/gpu/gres_gpu.c and src/interfaces/gres.h.
     // The list is fixed once slurmstepd has started, and stays Slurm's.
     unsafe {
-        let list = symbol::<unsafe extern "C" fn() -> *mut c_void>(plugin.as_ptr(), c"gres_p_get_devices");
+        let list =
+            symbol::<unsafe extern "C" fn() -> *mut c_void>(plugin.as_ptr(), c"gres_p_get_devices");
         // Slurm's own handle keeps the library loaded.
         libc::dlclose(plugin.as_ptr());
-        let constrains: unsafe extern "C" fn() -> bool = symbol(libc::RTLD_DEFAULT, c"gres_use_local_device_index")?;
+        let constrains: unsafe extern "C" fn() -> bool =
+            symbol(libc::RTLD_DEFAULT, c"gres_use_local_device_index")?;
         let devices = match NonNull::new(list?()) {
             Some(list) => collect(list, add)?,
             None => Vec::new(),
@@ -162,10 +196,16 @@ pub(crate) fn slurm_devices() -> Option<(Vec<SlurmDevice>, bool)> {
 
 /// A handle to the `gres_gpu.so` that Slurm has already loaded. It never loads anything.
 fn loaded_gpu_plugin() -> Option<NonNull<c_void>> {
-    unsafe extern "C" fn find(library: *mut libc::dl_phdr_info, _: usize, found: *mut c_void) -> c_int {
+    unsafe extern "C" fn find(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        found: *mut c_void,
+    ) -> c_int {
         // SAFETY: libc passes a library with a C string for a name, and `found` is `path` below.
         unsafe {
-            let is_it = CStr::from_ptr((*library).dlpi_name).to_bytes().ends_with(b"/gres_gpu.so");
+            let is_it = CStr::from_ptr((*library).dlpi_name)
+                .to_bytes()
+                .ends_with(b"/gres_gpu.so");
             if is_it {
                 *found.cast() = (*library).dlpi_name;
             }
@@ -177,6 +217,8 @@ fn loaded_gpu_plugin() -> Option<NonNull<c_void>> {
     // SAFETY: `find` fits the callback, and the name lives while the library stays loaded.
     unsafe {
         let is_loaded = libc::dl_iterate_phdr(Some(find), (&raw mut path).cast()) != 0;
-        is_loaded.then(|| libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD)).and_then(NonNull::new)
+        is_loaded
+            .then(|| libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD))
+            .and_then(NonNull::new)
     }
 }

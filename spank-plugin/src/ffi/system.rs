@@ -8,27 +8,49 @@ use gres_mapper::CpuSet;
 pub(crate) fn affinity(pid: libc::pid_t) -> Option<CpuSet> {
     let mut mask = [0u64; 128];
     // SAFETY: the kernel writes at most the size that it is told.
-    let result = unsafe { libc::sched_getaffinity(pid, size_of_val(&mask), mask.as_mut_ptr().cast()) };
+    let result =
+        unsafe { libc::sched_getaffinity(pid, size_of_val(&mask), mask.as_mut_ptr().cast()) };
     (result == 0).then(|| CpuSet::from_mask(&mask))
 }
 
 /// Zeroed words that stay shared across `fork`, for as long as the process lives.
 pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
-    let (access, kind) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_SHARED | libc::MAP_ANONYMOUS);
+    let (access, kind) = (
+        libc::PROT_READ | libc::PROT_WRITE,
+        libc::MAP_SHARED | libc::MAP_ANONYMOUS,
+    );
     // SAFETY: a new anonymous mapping is aligned, zeroed, as long as asked, and never unmapped.
     unsafe {
-        let words = libc::mmap(std::ptr::null_mut(), count * size_of::<AtomicU32>(), access, kind, -1, 0);
+        let words = libc::mmap(
+            std::ptr::null_mut(),
+            count * size_of::<AtomicU32>(),
+            access,
+            kind,
+            -1,
+            0,
+        );
         (words != libc::MAP_FAILED).then(|| std::slice::from_raw_parts(words.cast(), count))
     }
 }
 
-/// Sets or removes a variable in the own environment of `srun`, `sbatch` or `salloc`.
-pub(crate) fn set_own_variable(name: &str, value: Option<&str>) {
-    // SAFETY: the command is parsing its options, and sets variables at this point itself.
-    unsafe {
-        match value {
-            Some(value) => std::env::set_var(name, value),
-            None => std::env::remove_var(name),
+/// The own environment of `srun`, `sbatch` or `salloc`, at a time when it may be changed.
+pub(crate) struct CommandEnvironment(());
+
+impl CommandEnvironment {
+    /// # Safety
+    /// No other thread may use the environment while the value lives.
+    pub(super) unsafe fn new() -> Self {
+        Self(())
+    }
+
+    /// Sets a variable or, given `None`, removes it.
+    pub fn set(&self, name: &str, value: Option<&str>) {
+        // SAFETY: the caller of `new` vouches that no other thread uses the environment.
+        unsafe {
+            match value {
+                Some(value) => std::env::set_var(name, value),
+                None => std::env::remove_var(name),
+            }
         }
     }
 }

@@ -1,0 +1,179 @@
+//! Whether `plugstack.conf` loads the plugin, in the right build and the right place.
+
+use std::path::{Path, PathBuf};
+
+use gres_mapper::SlurmVersion;
+use gres_mapper::slurm::SiteArgument;
+use gres_mapper::text::printable;
+use node_probe::{SlurmFiles, read_text};
+use slurm_conf::MAX_CONF_BYTES;
+
+use super::Report;
+use crate::commands::doctor::elf::Elf;
+use crate::machine;
+use crate::output::finding::Finding;
+
+const MAX_FILES: usize = 1024;
+/// Where Slurm looks for a plugin that is named without a folder, in the usual builds.
+const PLUGIN_FOLDERS: &str = "/usr/local/lib/slurm:/usr/lib64/slurm:/usr/lib/x86_64-linux-gnu/slurm-wlm:/usr/lib/aarch64-linux-gnu/slurm-wlm";
+
+struct Plugin {
+    place: String,
+    path: String,
+    arguments: Vec<String>,
+}
+
+impl Plugin {
+    fn is_named(&self, name: &str) -> bool {
+        self.path
+            .rsplit('/')
+            .next()
+            .unwrap_or("")
+            .replace('-', "_")
+            .contains(name)
+    }
+}
+
+pub(super) fn check(files: &SlurmFiles, report: &mut Report) {
+    let main =
+        Path::new(&files.folder).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
+    let mut plugins = Vec::new();
+    if let Err(cause) = read(&main, &mut plugins, &mut Vec::new()) {
+        return report
+            .findings
+            .push(Finding::cannot_tell("plugstack", cause, "mend that file"));
+    }
+    let Some(at) = plugins
+        .iter()
+        .position(|plugin| plugin.is_named("gpu_remap"))
+    else {
+        return report
+            .notes
+            .push(format!("{} does not load gpu-remap", main.display()));
+    };
+    let ours = &plugins[at];
+    report.findings.extend(version(ours, files));
+    for argument in &ours.arguments {
+        if let Err(error) = SiteArgument::parse(argument) {
+            let evidence = format!(
+                "{}: the plugin ignores '{}'",
+                ours.place,
+                printable(argument)
+            );
+            report
+                .findings
+                .push(Finding::new("plugstack", evidence, error.to_string()));
+        }
+    }
+    if let Some(again) = plugins[at + 1..]
+        .iter()
+        .find(|plugin| plugin.is_named("gpu_remap"))
+    {
+        let evidence = format!("{} and {} both load gpu-remap", ours.place, again.place);
+        report.findings.push(Finding::new(
+            "plugstack",
+            evidence,
+            "remove one of the lines",
+        ));
+    }
+    if let Some(pyxis) = plugins[at + 1..]
+        .iter()
+        .find(|plugin| plugin.is_named("pyxis"))
+    {
+        report.findings.push(Finding::new(
+            "plugin-order",
+            format!(
+                "{}: pyxis runs after gpu-remap, and rewrites the task's environment",
+                pyxis.place
+            ),
+            format!("move the line at {} below that of pyxis", ours.place),
+        ));
+    }
+}
+
+/// Adds the plugins of one file and those that it includes, in the order that Slurm runs them.
+fn read(file: &Path, plugins: &mut Vec<Plugin>, seen: &mut Vec<PathBuf>) -> Result<(), String> {
+    if seen.iter().any(|earlier| earlier == file) || seen.len() == MAX_FILES {
+        return Err(format!(
+            "{} is included twice, or is one of over {MAX_FILES} files",
+            file.display()
+        ));
+    }
+    seen.push(file.to_owned());
+    let text = match read_text(file, MAX_CONF_BYTES) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
+        text => text.map_err(|error| format!("cannot read {}: {error}", file.display()))?,
+    };
+    for (number, line) in (1..).zip(text.lines()) {
+        let mut words = line
+            .split('#')
+            .next()
+            .unwrap_or("")
+            .split_whitespace()
+            .map(str::to_owned);
+        let (Some(kind), Some(path)) = (words.next(), words.next()) else {
+            continue;
+        };
+        if kind == "include" {
+            let pattern = file.with_file_name("").join(path);
+            let found = glob::glob(&pattern.to_string_lossy())
+                .into_iter()
+                .flatten()
+                .flatten();
+            found
+                .into_iter()
+                .try_for_each(|included| read(&included, plugins, seen))?;
+        } else {
+            plugins.push(Plugin {
+                place: format!("{}:{number}", file.display()),
+                path,
+                arguments: words.collect(),
+            });
+        }
+    }
+    Ok(())
+}
+
+fn version(plugin: &Plugin, files: &SlurmFiles) -> Option<Finding> {
+    const NAME: &str = "plugin-version";
+    let folders = files
+        .slurm
+        .plugin_dir
+        .as_deref()
+        .unwrap_or(PLUGIN_FOLDERS)
+        .split(':');
+    let path = folders
+        .map(|folder| Path::new(folder).join(&plugin.path))
+        .find(|path| path.exists());
+    let built = Elf::read(&path.unwrap_or(plugin.path.clone().into()))
+        .and_then(|elf| elf.number("plugin_version"));
+    let [_, major, minor, micro] = match built {
+        Ok(number) => number.to_be_bytes(),
+        Err(cause) => {
+            return Some(Finding::new(
+                NAME,
+                format!("{}: {cause}", plugin.place),
+                "install the plugin there",
+            ));
+        }
+    };
+    let built = SlurmVersion::new(major, minor, micro);
+    let Some(slurm) = machine::slurm_version() else {
+        return Some(Finding::cannot_tell(
+            NAME,
+            "'srun -V' gives no version",
+            "put Slurm's commands on PATH",
+        ));
+    };
+    (slurm.release() != built.release()).then(|| {
+        let evidence = format!(
+            "{}: the plugin was built for Slurm {built}, and {slurm} will not load it",
+            plugin.place
+        );
+        Finding::new(
+            NAME,
+            evidence,
+            format!("rebuild it against the headers of Slurm {slurm}, and install it"),
+        )
+    })
+}

@@ -1,0 +1,176 @@
+//! From the flags of `srun` to a step on one node.
+
+use std::num::NonZeroU16;
+
+use clap::Args;
+use gres_mapper::{CpuSet, GresSet, Node, Step};
+
+use gres_mapper::slurm::{SrunOptions, cpu_bind};
+
+const MAX_TASKS: usize = 4096;
+
+#[derive(Args, Clone, Default, PartialEq)]
+pub struct SrunFlags {
+    /// How many tasks
+    #[arg(short, long, value_name = "N", alias = "ntasks-per-node")]
+    ntasks: Option<NonZeroU16>,
+    /// How many GPUs the step takes of the allocation, lowest first; also --gpus-per-node and --gres=gpu:N
+    #[arg(short = 'G', long, value_name = "N", aliases = ["gpus-per-node", "gres"], value_parser = count)]
+    gpus: Option<NonZeroU16>,
+    /// How many GPUs each task asks for
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with = "ntasks_per_gpu")]
+    gpus_per_task: Option<NonZeroU16>,
+    /// How many tasks share a GPU
+    #[arg(long, value_name = "N")]
+    ntasks_per_gpu: Option<NonZeroU16>,
+    /// none, closest, single:N, per_task:N, map_gpu:LIST or mask_gpu:LIST
+    #[arg(long, value_name = "FORM")]
+    gpu_bind: Option<String>,
+    /// Of these, allow-task-sharing changes the answer
+    #[arg(long, value_name = "FLAGS")]
+    gres_flags: Option<String>,
+    /// Give each task the next N of the node's CPUs [default: an even share]
+    #[arg(short, long, value_name = "N")]
+    cpus_per_task: Option<NonZeroU16>,
+    /// none, map_cpu:LIST, mask_cpu:LIST, map_ldom:LIST or mask_ldom:LIST
+    #[arg(long, value_name = "FORM")]
+    cpu_bind: Option<String>,
+    /// Only 1
+    #[arg(short = 'N', long, value_name = "N", value_parser = ["1"], hide = true)]
+    nodes: Option<String>,
+    /// Has no bearing
+    #[arg(short = 'K', long, hide = true)]
+    kill_on_bad_exit: bool,
+}
+
+/// The count of `4`, `a100:4` or `gpu:4`.
+fn count(text: &str) -> Result<NonZeroU16, String> {
+    text.rsplit(':')
+        .next()
+        .unwrap_or("")
+        .parse()
+        .map_err(|_| "expected a count above 0, as in 4 or gpu:4".to_owned())
+}
+
+fn size(count: Option<NonZeroU16>) -> Option<usize> {
+    count.map(|count| count.get().into())
+}
+
+impl SrunFlags {
+    /// The reported job's, for so many GPUs.
+    pub fn reported(gpus: usize) -> Self {
+        let (ntasks, gpus_per_task) = (NonZeroU16::new(gpus as u16), NonZeroU16::new(1));
+        Self {
+            ntasks,
+            gpus_per_task,
+            gpu_bind: Some("none".to_owned()),
+            ..Self::default()
+        }
+    }
+
+    /// The options that the plugin would find in `srun`.
+    pub fn as_srun_has_them(&self) -> SrunOptions {
+        SrunOptions {
+            tres_bind: self
+                .binding()
+                .map(|form| format!("gres/gpu:{form}"))
+                .unwrap_or_default(),
+            gpu_bind_given: self.gpu_bind.is_some(),
+            tres_per_task: self
+                .gpus_per_task
+                .map(|count| format!("gres/gpu={count}"))
+                .unwrap_or_default(),
+            tasks_per_gpu: self.ntasks_per_gpu.is_some(),
+            sharing: self
+                .gres_flags
+                .as_ref()
+                .is_some_and(|flags| flags.contains("allow-task-sharing")),
+            ..SrunOptions::default()
+        }
+    }
+
+    /// The value of `--gpu-bind`, typed or implied.
+    pub fn binding(&self) -> Option<String> {
+        let per_task = self.gpus_per_task.map(|count| format!("per_task:{count}"));
+        self.gpu_bind
+            .clone()
+            .or(per_task)
+            .or(self.ntasks_per_gpu.map(|count| format!("single:{count}")))
+    }
+
+    pub fn step(&self, node: &Node, allocation: &GresSet) -> Result<Step, String> {
+        let held = allocation.len();
+        if let Some(beyond) = allocation
+            .iter()
+            .find(|index| index.0 as usize >= node.gres.len())
+        {
+            return Err(format!(
+                "the allocation has GPU {beyond}, but the node has {}, from 0; correct --allocation",
+                node.gres.len()
+            ));
+        }
+        if held == 0 {
+            return Err("the allocation has no GPU; name some with --allocation".to_owned());
+        }
+        let (each, per_gpu, asked) = (
+            size(self.gpus_per_task),
+            size(self.ntasks_per_gpu),
+            size(self.gpus),
+        );
+        let usual = each
+            .map(|each| asked.unwrap_or(held) / each)
+            .or(per_gpu.map(|tasks| asked.unwrap_or(held) * tasks));
+        let tasks = size(self.ntasks).or(usual).unwrap_or(1).max(1);
+        if tasks > MAX_TASKS {
+            return Err(format!(
+                "explain shows at most {MAX_TASKS} tasks; use a smaller --ntasks"
+            ));
+        }
+        let needed = each
+            .map(|each| each * tasks)
+            .or(per_gpu.map(|per_gpu| tasks.div_ceil(per_gpu)));
+        let gpus = asked.max(needed).unwrap_or(held);
+        if gpus > asked.unwrap_or(held).min(held) {
+            return Err(format!(
+                "the flags ask for {gpus} GPUs, but there are {}; ask for fewer, or allocate more",
+                asked.unwrap_or(held).min(held)
+            ));
+        }
+        let mut step = Step::new(allocation.iter().copied().take(gpus).collect(), tasks);
+        step.cpus = self.cpus(node, tasks)?;
+        Ok(step)
+    }
+
+    fn cpus(&self, node: &Node, tasks: usize) -> Result<Vec<CpuSet>, String> {
+        let sets = node
+            .domains
+            .iter()
+            .map(|domain| &domain.cpus)
+            .chain(node.gpus.iter().map(|gpu| &gpu.locality.cpus));
+        let all: Vec<u32> = sets
+            .flat_map(CpuSet::iter)
+            .collect::<CpuSet>()
+            .iter()
+            .collect();
+        if let Some(form) = &self.cpu_bind {
+            let refusal = || {
+                format!(
+                    "--cpu-bind={form} is not none, map_cpu:, mask_cpu:, map_ldom: or mask_ldom: with a list"
+                )
+            };
+            let mut cpus = cpu_bind::task_cpus(form, tasks, &node.domains).ok_or_else(refusal)?;
+            cpus.resize(tasks, all.into_iter().collect());
+            return Ok(cpus);
+        }
+        let each = size(self.cpus_per_task).unwrap_or(all.len() / tasks).max(1);
+        let cpus = |task: usize| {
+            all.iter()
+                .cycle()
+                .skip((task * each).checked_rem(all.len()).unwrap_or(0))
+                .take(each.min(all.len()))
+        };
+        Ok((0..tasks)
+            .map(|task| cpus(task).copied().collect())
+            .collect())
+    }
+}

@@ -1,0 +1,31 @@
+//! Shell completions and man pages.
+
+use std::fs;
+use std::path::Path;
+
+use clap::Command;
+use clap_complete::Shell;
+
+use crate::output;
+use crate::verdict::{Failure, Verdict};
+
+pub fn completions(mut command: Command, shell: Shell) -> Verdict {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut command, "gpu-remap", &mut script);
+    output::print(&String::from_utf8_lossy(&script))?;
+    Ok(true)
+}
+
+pub fn pages(command: Command, folder: &Path) -> Verdict {
+    let written =
+        fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(command, folder));
+    let refusal = |error| {
+        format!(
+            "cannot write into {}: {error}; name another folder",
+            folder.display()
+        )
+    };
+    written
+        .map(|()| true)
+        .map_err(|error| Failure::Usage(refusal(error)))
+}

@@ -1,0 +1,130 @@
+//! The verbs, each with its own arguments. Help, man pages and completions all come from here.
+
+mod check;
+mod doctor;
+mod exec;
+mod explain;
+mod manual;
+mod show;
+mod snapshot;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand, ValueHint};
+use clap_complete::Shell;
+use node_probe::Probe;
+
+use crate::machine::Files;
+use crate::verdict;
+
+const WORDS: &str =
+    "One of repair, by-rank, per-task, off, and any of uuid, nic, local-rank, verbose, strict";
+const WORDS_IN_FULL: &str = "\
+At most one mode and any options, with commas between.
+
+Modes:
+  repair      Each task sees exactly the GPUs that its Slurm flags asked for.
+  by-rank     Each task sees all the step's GPUs, its nearest at its local rank.
+  per-task    Each task sees only its nearest GPUs, from device 0.
+  off         Each task keeps what Slurm set.
+
+Options:
+  uuid        Name GPUs by UUID.
+  nic         Point UCX and MVAPICH at the nearest network card.
+  local-rank  Export LOCAL_RANK, the position of the task's own GPU.
+  verbose     Print each task's mapping.
+  strict      Fail the task where it would get a warning.";
+
+/// See, predict and fix which GPUs the tasks of a Slurm job get
+#[derive(Parser)]
+#[command(
+    name = "gpu-remap",
+    version,
+    after_help = "\
+Examples:
+  gpu-remap explain                             the defect, and its repair
+  srun -n4 --gpus=4 gpu-remap show              the GPUs that each task really has
+  srun -n4 --gpus=4 gpu-remap exec -- ./prog    run on the right ones, without the plugin
+
+Exit status: 0 for fine, 1 for a finding, 2 for wrong use."
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    /// Run a program on the right GPUs, without the plugin
+    #[command(after_help = "\
+Examples:
+  srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap exec -- ./prog
+  srun -n4 --gpus=4 gpu-remap exec --remap by-rank,nic -- python train.py
+  mpirun -np 4 gpu-remap exec --remap per-task -- ./prog
+
+Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127 if it is not found.")]
+    Exec(exec::Exec),
+    /// List the GPUs that this process really has
+    #[command(after_help = "\
+Examples:
+  srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap show
+  gpu-remap show --topology")]
+    Show(show::Show),
+    /// Predict, offline, what each task gets from stock Slurm and from gpu-remap
+    #[command(after_help = "\
+Examples:
+  gpu-remap explain
+  gpu-remap explain --example dgx-a100 --allocation 2-5 -n4 --gpus-per-task=1 --remap by-rank
+  gpu-remap explain --snapshot node.json --allocation 0,3 -n2 --gpu-bind=map_gpu:1,0")]
+    Explain(Box<explain::Explain>),
+    /// Validate gres.conf, cgroup.conf and plugstack.conf against this node
+    #[command(after_help = "\
+Examples:
+  gpu-remap check
+  gpu-remap check --gres-conf gres.conf.new --node-name gpu07")]
+    Check(check::Check),
+    /// Write this node's facts as JSON, without host or user names
+    #[command(after_help = "\
+Example:
+  srun --gpus=1 gpu-remap snapshot > node.json")]
+    Snapshot(Files),
+    /// Name what would make a multi-node GPU job fail, without running it
+    #[command(after_help = "\
+Examples:
+  srun -N2 -n8 --gpus-per-node=4 gpu-remap doctor -- python solver.py
+  gpu-remap doctor --log slurm-4711.out")]
+    Doctor(doctor::Doctor),
+    /// Print completions for a shell
+    #[command(after_help = "\
+Example:
+  source <(gpu-remap completions bash)")]
+    Completions {
+        /// The shell
+        shell: Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(after_help = "\
+Example:
+  gpu-remap man ~/.local/share/man/man1")]
+    Man {
+        /// The folder
+        #[arg(value_hint = ValueHint::DirPath)]
+        folder: PathBuf,
+    },
+}
+
+impl Arguments {
+    pub fn run(self, probe: &Probe) -> ExitCode {
+        verdict::exit_code(match self.verb {
+            Verb::Exec(options) => return exec::run(&options, probe),
+            Verb::Show(options) => show::run(&options, probe),
+            Verb::Explain(options) => explain::run(&options),
+            Verb::Check(options) => check::run(&options, probe),
+            Verb::Snapshot(options) => snapshot::run(&options, probe),
+            Verb::Doctor(options) => doctor::run(&options, probe),
+            Verb::Completions { shell } => manual::completions(Self::command(), shell),
+            Verb::Man { folder } => manual::pages(Self::command(), &folder),
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! `gpu-remap show`: the GPUs that this process really has.
+
+mod tree;
+
+use serde_json::json;
+
+use crate::inventory::{Inventory, Row, State};
+use crate::machine::{self, NO_GPU};
+use crate::output::{Page, Tone, cell, print_json};
+use crate::process::{self, NO_PLUGIN};
+use crate::verdict::Verdict;
+use clap::Args;
+use node_probe::Probe;
+
+#[derive(Args)]
+pub struct Show {
+    /// Also draw the node's NUMA domains, GPUs and network cards
+    #[arg(long, conflicts_with = "json")]
+    pub topology: bool,
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+pub fn run(options: &Show, probe: &Probe) -> Verdict {
+    let process = process::current();
+    let mut here = process::node_view(probe, &process)?;
+    machine::add_topology_and_ports(probe, &mut here.node);
+    let inventory = Inventory::new(&process, &here);
+
+    let mut notes = Vec::new();
+    if here.node.gpus.is_empty() {
+        notes.push(NO_GPU.to_owned());
+    } else if inventory.rows.is_empty() {
+        notes.push("this process has no GPU".to_owned());
+    }
+    notes.extend(
+        inventory
+            .doubt
+            .iter()
+            .map(|doubt| format!("cannot tell which GPUs it should have: {doubt}")),
+    );
+    if !inventory.in_order {
+        notes.push(
+            "CUDA puts the fastest model first; export CUDA_DEVICE_ORDER=PCI_BUS_ID for this order"
+                .to_owned(),
+        );
+    }
+    if process.lacks_plugin() {
+        notes.push(format!(
+            "{NO_PLUGIN}; ask an administrator to run 'gpu-remap check' here"
+        ));
+    }
+    let fine = inventory.rows.iter().all(|row| row.state == State::Visible);
+    if !fine && process.slurm.is_some() && process.record.is_none() {
+        notes.push(
+            "to repair this, use 'srun --gpu-remap' or 'srun gpu-remap exec -- PROGRAM'".to_owned(),
+        );
+    }
+
+    let task = process
+        .slurm
+        .as_ref()
+        .and(process.env.get("SLURM_PROCID"))
+        .and_then(|id| id.parse::<u32>().ok());
+    if options.json {
+        print_json(
+            &json!({"task": task, "gpus": inventory.rows, "notes": notes}),
+            false,
+        )?;
+        return Ok(fine);
+    }
+    let mut page = Page::new();
+    if let Some(task) = task {
+        page.line(
+            Tone::Heading,
+            &format!("task {task} on {}", machine::node_name()),
+        );
+    }
+    if !inventory.rows.is_empty() {
+        let heading =
+            ["ORDINAL", "GRES", "MINOR", "PCI", "UUID", "NUMA", "NIC", ""].map(str::to_owned);
+        let rows = [(Tone::Heading, heading.to_vec())]
+            .into_iter()
+            .chain(inventory.rows.iter().map(cells));
+        page.table(&rows.collect::<Vec<_>>());
+    }
+    notes.iter().for_each(|note| page.line(Tone::Plain, note));
+    if options.topology {
+        tree::draw(&mut page, &here.node, &inventory);
+    }
+    page.print()?;
+    Ok(fine)
+}
+
+fn cells(row: &Row) -> (Tone, Vec<String>) {
+    let mark = match row.state {
+        State::Visible => String::new(),
+        State::Hidden => "allocated but hidden".to_owned(),
+        State::Missing => format!("named but missing: {}", cell(row.named.as_ref())),
+        State::Unallocated => "visible but not allocated".to_owned(),
+    };
+    let tone = if mark.is_empty() {
+        Tone::Plain
+    } else {
+        Tone::Bad
+    };
+    let (uuid, nic) = (cell(row.uuid.as_ref()), cell(row.nic.as_ref()));
+    (
+        tone,
+        vec![
+            cell(row.ordinal),
+            cell(row.gres_index),
+            cell(row.minor),
+            cell(row.pci),
+            uuid,
+            cell(row.numa),
+            nic,
+            mark,
+        ],
+    )
+}

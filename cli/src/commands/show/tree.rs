@@ -1,0 +1,87 @@
+//! The node as a tree of NUMA domains, GPUs and network cards.
+
+use std::collections::BTreeMap;
+
+use gres_mapper::{Locality, Node};
+
+use crate::inventory::Inventory;
+use crate::output::{Page, Tone, listed};
+
+pub fn draw(page: &mut Page, node: &Node, inventory: &Inventory) {
+    let mut leaves: Vec<(&Locality, Tone, String)> = Vec::new();
+    for gpu in &node.gpus {
+        let ordinals = listed(
+            inventory
+                .rows
+                .iter()
+                .filter(|row| row.pci == Some(gpu.pci))
+                .filter_map(|row| row.ordinal),
+        );
+        let (tone, mark) = match ordinals.as_str() {
+            "" => (Tone::Plain, String::new()),
+            _ => (Tone::Good, format!(" <- ordinal {ordinals}")),
+        };
+        leaves.push((
+            &gpu.locality,
+            tone,
+            format!("GPU {} {} {}{mark}", gpu.pci, gpu.file(), gpu.model),
+        ));
+    }
+    for port in &node.ports {
+        let (link, state) = (
+            if port.infiniband {
+                "InfiniBand"
+            } else {
+                "Ethernet"
+            },
+            if port.active { "active" } else { "down" },
+        );
+        leaves.push((
+            &port.locality,
+            Tone::Plain,
+            format!("NIC {port} {link} {} Gb/s, {state}", port.rate),
+        ));
+    }
+    // Devices behind one host bridge stand together.
+    leaves.sort_by_key(|(locality, ..)| locality.bridges.first());
+
+    let mut domains: BTreeMap<_, Vec<_>> = node
+        .domains
+        .iter()
+        .map(|domain| (Some(domain.id), Vec::new()))
+        .collect();
+    leaves
+        .iter()
+        .for_each(|leaf| domains.entry(leaf.0.numa).or_default().push(leaf));
+    for (numa, leaves) in domains {
+        let own = node
+            .domains
+            .iter()
+            .find(|domain| Some(domain.id) == numa)
+            .map(|domain| &domain.cpus);
+        let cpus = own
+            .or(leaves.first().map(|leaf| &leaf.0.cpus))
+            .filter(|cpus| !cpus.is_empty());
+        let name = numa.map_or("unknown".to_owned(), |numa| numa.to_string());
+        page.line(
+            Tone::Heading,
+            &format!(
+                "NUMA {name}{}",
+                cpus.map_or(String::new(), |cpus| format!(" (CPUs {cpus})"))
+            ),
+        );
+        for (at, (_, tone, text)) in leaves.iter().enumerate() {
+            page.line(
+                *tone,
+                &format!(
+                    "{} {text}",
+                    if at + 1 == leaves.len() {
+                        "└─"
+                    } else {
+                        "├─"
+                    }
+                ),
+            );
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! Takes a mapping back out of an environment, so that it reaches no later step or job.
+//!
+//! A mapping notes each variable that it changed, with the value that it wrote and the one that it
+//! replaced. A variable that no longer holds what we wrote is the user's, and stays.
+
+use super::Record;
+use crate::model::environment::is_relevant;
+use crate::slurm::Launch;
+use crate::{Change, Environment, Selector};
+
+/// Holds the notes: `NAME@written@replaced`, with `/` between them.
+pub const UNDO_NOTES: &str = "GPU_REMAP_UNDO";
+/// Stands for a variable that is not set. No escaped value looks like it.
+const UNSET: &str = "%";
+/// A longer value is no list of GPUs, and could push the notes over the kernel's limit for a variable.
+const LONGEST_REPLACED: usize = 4096;
+
+/// These describe one mapping and are never the user's, so they need no note.
+pub(crate) const OWN_VARIABLES: [&str; 6] = [
+    "GPU_REMAP_DEVICE",
+    "GPU_REMAP_PCI_IDS",
+    "GPU_REMAP_UUIDS",
+    "GPU_REMAP_NIC",
+    Record::VARIABLE,
+    UNDO_NOTES,
+];
+
+/// What restores the environment that `srun`, `sbatch` or `salloc` is about to hand to Slurm.
+pub fn before_launch(env: &Environment) -> Vec<Change> {
+    let mut changes = restoration(env);
+    changes.push(Change::new(Launch::VARIABLE, None));
+    env.difference(changes)
+}
+
+/// What restores an environment in which Slurm may since have written its own GPU variables.
+/// Those stay: Slurm's new value can equal the one that we wrote.
+pub fn after_launch(env: &Environment) -> Vec<Change> {
+    let mut changes = restoration(env);
+    changes.retain(|change| !is_slurms(&change.name));
+    env.difference(changes)
+}
+
+/// The changes that take `env` to the mapping `wanted`, without an earlier mapping and with the notes.
+pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
+    let restoring = restoration(env);
+    let mut names: Vec<&str> = Vec::new();
+    for change in wanted.iter().chain(&restoring) {
+        if !names.contains(&change.name.as_str()) {
+            names.push(&change.name);
+        }
+    }
+    let (mut changes, mut notes) = (Vec::new(), Vec::new());
+    for name in names.into_iter().filter(|name| *name != UNDO_NOTES) {
+        let last_in =
+            |changes: &'_ [Change]| changes.iter().rposition(|change| change.name == name);
+        let now = env.get(name);
+        let original = last_in(&restoring).map_or(now, |at| restoring[at].value.as_deref());
+        let unless_wanted = if is_slurms(name) { now } else { original };
+        let written = last_in(&wanted).map_or(unless_wanted, |at| wanted[at].value.as_deref());
+        if written != now {
+            changes.push(Change::new(name, written.map(str::to_owned)));
+        }
+        if written != original && !OWN_VARIABLES.contains(&name) {
+            let replaced = original.filter(|value| value.len() <= LONGEST_REPLACED);
+            notes.push([name, &escape(written), &escape(replaced)].join("@"));
+        }
+    }
+    changes.push(Change::new(
+        UNDO_NOTES,
+        (!notes.is_empty()).then(|| notes.join("/")),
+    ));
+    env.difference(changes)
+}
+
+fn is_slurms(name: &str) -> bool {
+    name == "SLURM_STEP_GPUS"
+        || Selector::SLURM_DEFAULT
+            .iter()
+            .any(|selector| selector.name() == name)
+}
+
+fn restoration(env: &Environment) -> Vec<Change> {
+    let mut changes: Vec<Change> = Vec::new();
+    for note in env.get(UNDO_NOTES).unwrap_or("").split('/') {
+        let &[name, written, replaced] = note.split('@').collect::<Vec<_>>().as_slice() else {
+            continue;
+        };
+        // torchrun's first worker has the same LOCAL_RANK as we gave torchrun.
+        let is_a_workers = name == "LOCAL_RANK" && env.get("LOCAL_WORLD_SIZE").is_some();
+        let stands = env.get(name) == unescape(written).as_deref() && !is_a_workers;
+        if stands && is_relevant(name) && changes.iter().all(|change| change.name != name) {
+            changes.push(Change::new(name, unescape(replaced)));
+        }
+    }
+    changes.extend(
+        OWN_VARIABLES
+            .into_iter()
+            .filter(|name| env.get(name).is_some())
+            .map(|name| Change::new(name, None)),
+    );
+    changes
+}
+
+fn escape(value: Option<&str>) -> String {
+    value.map_or(UNSET.to_owned(), |value| {
+        value
+            .replace('%', "%25")
+            .replace('/', "%2F")
+            .replace('@', "%40")
+    })
+}
+
+fn unescape(text: &str) -> Option<String> {
+    (text != UNSET).then(|| {
+        text.replace("%40", "@")
+            .replace("%2F", "/")
+            .replace("%25", "%")
+    })
+}

@@ -1,0 +1,101 @@
+//! Sets of CPUs.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::Error;
+use crate::model::numbers::{List, ranges, stored_as_text};
+
+/// The kernel's own largest `NR_CPUS`.
+const MAX_CPUS: u32 = 8192;
+
+/// CPUs by the kernel's numbers. Parses from and displays as a list such as `0-23,48-71`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct CpuSet(Vec<u64>);
+stored_as_text!(CpuSet);
+
+impl CpuSet {
+    /// Builds a set from an affinity mask, lowest CPUs first.
+    pub fn from_mask(words: &[u64]) -> Self {
+        let used = words
+            .iter()
+            .rposition(|word| *word != 0)
+            .map_or(0, |last| last + 1);
+        Self(words[..used].to_vec())
+    }
+
+    /// The number of CPUs in the set.
+    pub fn len(&self) -> u32 {
+        self.0.iter().map(|word| word.count_ones()).sum()
+    }
+
+    /// Whether the set has no CPU.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The number of CPUs that are in both sets.
+    pub fn overlap(&self, other: &Self) -> u32 {
+        self.0
+            .iter()
+            .zip(&other.0)
+            .map(|(own, other)| (own & other).count_ones())
+            .sum()
+    }
+
+    /// Whether the set has this CPU.
+    pub fn contains(&self, cpu: u32) -> bool {
+        self.0
+            .get(cpu as usize / 64)
+            .is_some_and(|word| (word >> (cpu % 64)) & 1 == 1)
+    }
+
+    /// The CPUs, ascending.
+    pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
+        (0..self.0.len() as u32 * 64).filter(|cpu| self.contains(*cpu))
+    }
+}
+
+/// CPUs from 8192 up, which Linux cannot have, are left out.
+impl FromIterator<u32> for CpuSet {
+    fn from_iter<I: IntoIterator<Item = u32>>(cpus: I) -> Self {
+        let mut words = [0; MAX_CPUS as usize / 64];
+        for cpu in cpus.into_iter().filter(|cpu| *cpu < MAX_CPUS) {
+            words[cpu as usize / 64] |= 1 << (cpu % 64);
+        }
+        Self::from_mask(&words)
+    }
+}
+
+impl FromStr for CpuSet {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut words = [0; MAX_CPUS as usize / 64];
+        // Filling whole words keeps a long list of wide, overlapping ranges cheap.
+        for (first, last) in ranges(text, MAX_CPUS)?
+            .into_iter()
+            .map(|range| range.into_inner())
+        {
+            for word in first / 64..=last / 64 {
+                let (below, above) = (
+                    first.saturating_sub(word * 64),
+                    (word * 64 + 63).saturating_sub(last),
+                );
+                words[word as usize] |= (u64::MAX << below) & (u64::MAX >> above);
+            }
+        }
+        Ok(Self::from_mask(&words))
+    }
+}
+
+impl fmt::Display for CpuSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let cpus: Vec<u32> = self.iter().collect();
+        let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => run[0].to_string(),
+        });
+        runs.collect::<List<_>>().fmt(f)
+    }
+}

@@ -1,0 +1,312 @@
+//! The facts about one node. With the `serde` feature, these types are the stored snapshot.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::model::numbers::{digits_in, stored_as_text};
+use crate::text::printable;
+use crate::{CpuSet, DeviceMinor, GresIndex, PciAddress, Selector, Vendor};
+use crate::{Error, ErrorKind};
+
+/// A node's hardware, and how Slurm sees it.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Node {
+    /// Every GPU, known to Slurm or not. Those of one vendor stand in its runtime's order.
+    pub gpus: Vec<Gpu>,
+    /// What Slurm hands out, by GRES index.
+    pub gres: Vec<Gres>,
+    /// Whether Slurm denies a job the GPUs that it was not given (`ConstrainDevices`).
+    pub constrained: bool,
+    /// The selection variables that Slurm sets here (`Flags=` in `gres.conf`).
+    pub selectors: Vec<Selector>,
+    /// The NUMA domains; empty if unknown.
+    pub domains: Vec<Domain>,
+    /// The ports of the RDMA network cards.
+    pub ports: Vec<Port>,
+}
+
+impl Node {
+    /// A constrained node of `count` like NVIDIA GPUs whose index, minor and PCI order agree.
+    pub fn uniform(count: u8) -> Self {
+        let gpu = |n: u8| {
+            Gpu::new(
+                Vendor::Nvidia,
+                DeviceMinor(n.into()),
+                PciAddress::new(0, u16::from(n + 1) << 8),
+            )
+        };
+        Self::with_gpus((0..count).map(gpu).collect())
+    }
+
+    /// A constrained node on which Slurm manages these GPUs, in this order, with its default flags.
+    pub fn with_gpus(gpus: Vec<Gpu>) -> Self {
+        let gres = gpus.iter().map(|gpu| Gres::new(vec![gpu.file()])).collect();
+        Self {
+            gpus,
+            gres,
+            constrained: true,
+            selectors: Selector::SLURM_DEFAULT.to_vec(),
+            ..Self::default()
+        }
+    }
+
+    /// The GPU that this resource is, or is a MIG instance of.
+    pub fn gpu_of(&self, gres: &Gres) -> Option<&Gpu> {
+        self.gpus
+            .iter()
+            .find(|gpu| gres.files.contains(&gpu.file()))
+    }
+
+    /// Slurm's resources with their indices.
+    pub fn indexed(&self) -> impl Iterator<Item = (GresIndex, &Gres)> {
+        (0..).map(GresIndex).zip(&self.gres)
+    }
+
+    /// Every device file whose accessibility bears on a mapping, once.
+    pub fn files(&self) -> Vec<DeviceFile> {
+        let managed = self.gres.iter().flat_map(|gres| gres.files.iter().copied());
+        let mut files: Vec<_> = self.gpus.iter().map(Gpu::file).chain(managed).collect();
+        files.sort_by_key(|file| *file);
+        files.dedup();
+        files
+    }
+
+    /// The files that a process can open when Slurm's cgroup allows it `allowed`.
+    pub fn open_with(&self, allowed: &[GresIndex]) -> Vec<DeviceFile> {
+        let mut files = self.files();
+        files.retain(|file| {
+            let mut holders = self
+                .indexed()
+                .filter(|(_, gres)| gres.files.contains(file))
+                .peekable();
+            !self.constrained
+                || holders.peek().is_none()
+                || holders.any(|(index, _)| allowed.contains(&index))
+        });
+        files
+    }
+}
+
+/// One GPU as its driver reports it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Gpu {
+    /// Whose runtime drives it.
+    pub vendor: Vendor,
+    /// The minor of its device file.
+    pub minor: DeviceMinor,
+    /// Its PCI address.
+    pub pci: PciAddress,
+    /// Its UUID as the runtime spells it, if the driver gives one.
+    pub uuid: Option<String>,
+    /// Its model name; empty if unknown.
+    pub model: String,
+    /// The tiles of an Intel card, which Level Zero may count as devices; otherwise 1.
+    pub tiles: u8,
+    /// Where it hangs.
+    pub locality: Locality,
+}
+
+impl Gpu {
+    /// A GPU of unknown model, UUID and locality.
+    pub fn new(vendor: Vendor, minor: DeviceMinor, pci: PciAddress) -> Self {
+        Self {
+            vendor,
+            minor,
+            pci,
+            uuid: None,
+            model: String::new(),
+            tiles: 1,
+            locality: Locality::default(),
+        }
+    }
+
+    /// The file that its runtime opens.
+    pub fn file(&self) -> DeviceFile {
+        match self.vendor {
+            Vendor::Nvidia => DeviceFile::Nvidia(self.minor),
+            Vendor::Amd | Vendor::Intel => DeviceFile::Render(self.minor),
+        }
+    }
+}
+
+/// What one GRES index stands for: a GPU or a MIG instance.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Gres {
+    /// The files that Slurm allows and denies with it. Empty if none is a kind that we know.
+    pub files: Vec<DeviceFile>,
+    /// The UUID that Slurm names it by in place of a number: MIG, or `Flags=env_uuid`.
+    pub uuid: Option<String>,
+    /// The CPUs that Slurm takes to be near it (`Cores=`); empty for all.
+    pub cpus: CpuSet,
+}
+
+impl Gres {
+    /// A resource that Slurm names by number.
+    pub fn new(files: Vec<DeviceFile>) -> Self {
+        Self {
+            files,
+            uuid: None,
+            cpus: CpuSet::default(),
+        }
+    }
+
+    /// Whether it is a MIG instance and not a whole GPU.
+    pub fn is_instance(&self) -> bool {
+        self.files
+            .iter()
+            .any(|file| matches!(file, DeviceFile::Capability(_)))
+            || self
+                .uuid
+                .as_ref()
+                .is_some_and(|uuid| uuid.starts_with("MIG-"))
+    }
+
+    /// Whether a process that can open `open` can use it.
+    pub fn is_among(&self, open: &[DeviceFile]) -> bool {
+        !self.files.is_empty() && self.needed_files().all(|file| open.contains(&file))
+    }
+
+    /// Its files, less a render node beside an NVIDIA GPU: CUDA does not need it, and users may not open it.
+    pub(crate) fn needed_files(&self) -> impl Iterator<Item = DeviceFile> {
+        let is_nvidia = self
+            .files
+            .iter()
+            .any(|file| matches!(file, DeviceFile::Nvidia(_)));
+        self.files
+            .iter()
+            .copied()
+            .filter(move |file| !(is_nvidia && matches!(file, DeviceFile::Render(_))))
+    }
+}
+
+/// A device file that decides whether a process can use a GPU. Displays as its path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum DeviceFile {
+    /// `/dev/nvidiaN`
+    Nvidia(DeviceMinor),
+    /// `/dev/nvidia-caps/nvidia-capN`, the key to a MIG instance
+    Capability(DeviceMinor),
+    /// `/dev/dri/renderDN`
+    Render(DeviceMinor),
+}
+stored_as_text!(DeviceFile);
+
+impl FromStr for DeviceFile {
+    type Err = Error;
+
+    fn from_str(path: &str) -> Result<Self, Error> {
+        let minor = |prefix: &str| digits_in(path.strip_prefix(prefix)?, 10).map(DeviceMinor);
+        (minor("/dev/nvidia").map(Self::Nvidia))
+            .or_else(|| minor("/dev/nvidia-caps/nvidia-cap").map(Self::Capability))
+            .or_else(|| minor("/dev/dri/renderD").map(Self::Render))
+            .ok_or_else(|| {
+                Error::new(
+                    ErrorKind::InvalidInput,
+                    format!(
+                        "'{}' is not a GPU device such as /dev/nvidia0",
+                        printable(path)
+                    ),
+                )
+            })
+    }
+}
+
+impl fmt::Display for DeviceFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Nvidia(minor) => write!(f, "/dev/nvidia{minor}"),
+            Self::Capability(minor) => write!(f, "/dev/nvidia-caps/nvidia-cap{minor}"),
+            Self::Render(minor) => write!(f, "/dev/dri/renderD{minor}"),
+        }
+    }
+}
+
+/// Where a PCI device hangs in the machine.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Locality {
+    /// Its NUMA domain; `None` where the kernel says -1.
+    pub numa: Option<u32>,
+    /// The CPUs that the kernel calls local to it.
+    pub cpus: CpuSet,
+    /// The bridges above it, from the host bridge down.
+    pub bridges: Vec<String>,
+}
+
+/// A NUMA domain.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Domain {
+    /// The kernel's number for it.
+    pub id: u32,
+    /// Its CPUs.
+    pub cpus: CpuSet,
+    /// The firmware's distance to each of [`Node::domains`], in their order; 10 is local.
+    pub distances: Vec<u8>,
+}
+
+impl Domain {
+    /// Builds a domain from its fields.
+    pub fn new(id: u32, cpus: CpuSet, distances: Vec<u8>) -> Self {
+        Self {
+            id,
+            cpus,
+            distances,
+        }
+    }
+}
+
+/// One port of an RDMA network card. Displays as UCX names it: `mlx5_0:1`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Port {
+    /// The card's name, such as `mlx5_0`.
+    pub card: String,
+    /// The port's number on the card, from 1.
+    pub number: u32,
+    /// Whether its state is `ACTIVE`.
+    pub active: bool,
+    /// Whether its link layer is InfiniBand and not Ethernet.
+    pub infiniband: bool,
+    /// Whether the card speaks neither InfiniBand nor RoCE, but iWARP or EFA, say. UCX cannot drive it.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "std::ops::Not::not")
+    )]
+    pub foreign_transport: bool,
+    /// Its rate in Gb/s.
+    pub rate: u32,
+    /// Where the card hangs.
+    pub locality: Locality,
+}
+
+impl Port {
+    /// An active InfiniBand port of unknown locality.
+    pub fn new(card: &str, number: u32, rate: u32) -> Self {
+        Self {
+            card: card.to_owned(),
+            number,
+            active: true,
+            infiniband: true,
+            foreign_transport: false,
+            rate,
+            locality: Locality::default(),
+        }
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.card, self.number)
+    }
+}

@@ -1,0 +1,162 @@
+//! The facts about one step on one node, and about one of its tasks.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::model::numbers::{digits_in, stored_as_text};
+use crate::text::printable;
+use crate::{CpuSet, DeviceFile, Environment, GresIndex, GresSet, Node, slurm};
+use crate::{Error, ErrorKind};
+
+/// What is the same for all of a step's tasks on one node.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Step {
+    /// The GPUs allocated to the step on this node.
+    pub gpus: GresSet,
+    /// How many tasks it has on this node.
+    pub tasks: usize,
+    /// What those tasks are.
+    pub kind: StepKind,
+    /// Each task's CPU affinity, by local rank. A task without one is equally near all GPUs.
+    pub cpus: Vec<CpuSet>,
+    /// How many GPUs each task asked for, if it said.
+    pub gpus_per_task: Option<usize>,
+    /// Whether `--gres-flags=allow-task-sharing` is in force, if known.
+    pub sharing: Option<bool>,
+    /// The Slurm that wrote the tasks' variables, if known. It matters only under sharing.
+    pub slurm: Option<SlurmVersion>,
+    /// The environment that the tasks start from, for the settings of the GPU runtimes.
+    pub env: Environment,
+    /// How many more GPUs the step has than `gpus` names, as seen from inside a confined task.
+    pub unseen: usize,
+    /// Whether `srun` lifted the binding that the step's flags imply.
+    pub lifted: bool,
+}
+
+impl Step {
+    /// An ordinary step of unbound tasks.
+    pub fn new(gpus: GresSet, tasks: usize) -> Self {
+        Self {
+            gpus,
+            tasks,
+            kind: StepKind::Tasks,
+            cpus: Vec::new(),
+            gpus_per_task: None,
+            sharing: Some(false),
+            slurm: None,
+            env: Environment::default(),
+            unseen: 0,
+            lifted: false,
+        }
+    }
+
+    /// Whether the step's process may start the real workers, and so keeps all its GPUs.
+    pub(crate) fn keeps_all(&self) -> bool {
+        self.kind == StepKind::Launcher || self.tasks == 1
+    }
+
+    /// Validates the node's list of devices against `open`, the files that the step's cgroup allows.
+    pub fn verify(&self, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
+        slurm::verify_own_are_open(self, node, open)?;
+        slurm::verify_others_are_closed(self, node, open)
+    }
+}
+
+/// What a step's tasks are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StepKind {
+    /// The tasks of `srun`.
+    Tasks,
+    /// A batch script, an interactive shell or `mpirun`'s daemon.
+    Launcher,
+    /// Processes outside Slurm, which get none of Slurm's variables.
+    Standalone,
+}
+
+/// What only the task itself can tell.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Task {
+    /// Its local rank.
+    pub rank: usize,
+    /// Those of [`Node::files`] that the kernel lets it open.
+    pub open: Vec<DeviceFile>,
+    /// Its environment, as Slurm left it.
+    pub env: Environment,
+    /// The GPUs that it was given, where `env` no longer says so. Empty if that was never known.
+    pub given: Option<Vec<GresIndex>>,
+    /// Whether the node's other tasks can be placed. It is placed only if they can.
+    pub peers: Peers,
+}
+
+/// Whether all of a step's tasks on a node can reach all its GPUs. Every task must be told the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Peers {
+    /// They can.
+    Free,
+    /// Slurm confined at least one to a part.
+    Confined,
+    /// It cannot be told.
+    Unknown,
+}
+
+impl Task {
+    /// Builds a task from its fields.
+    pub fn new(rank: usize, open: Vec<DeviceFile>, env: Environment) -> Self {
+        Self {
+            rank,
+            open,
+            env,
+            given: None,
+            peers: Peers::Free,
+        }
+    }
+}
+
+/// A Slurm release such as `24.11.5`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlurmVersion([u8; 3]);
+stored_as_text!(SlurmVersion);
+
+impl SlurmVersion {
+    /// Builds a version from its three numbers.
+    pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
+        Self([major, minor, micro])
+    }
+
+    /// The first two numbers, which a plugin must share with the Slurm that loads it.
+    pub fn release(self) -> (u8, u8) {
+        (self.0[0], self.0[1])
+    }
+}
+
+impl FromStr for SlurmVersion {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let mut parts = text
+            .split(['.', '-'])
+            .map(|part| u8::try_from(digits_in(part, 10)?).ok());
+        match (parts.next(), parts.next(), parts.next().unwrap_or(Some(0))) {
+            (Some(Some(major)), Some(Some(minor)), Some(micro)) => {
+                Ok(Self::new(major, minor, micro))
+            }
+            _ => Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!(
+                    "'{}' is not a Slurm version such as 24.11.5",
+                    printable(text)
+                ),
+            )),
+        }
+    }
+}
+
+impl fmt::Display for SlurmVersion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{:02}.{}", self.0[0], self.0[1], self.0[2])
+    }
+}

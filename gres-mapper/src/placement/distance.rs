@@ -1,0 +1,86 @@
+//! How far things are from each other.
+
+use crate::{CpuSet, Locality, Node, Step};
+
+/// The firmware's conventional distances within a NUMA domain and between two.
+const LOCAL: u32 = 10;
+const REMOTE: u32 = 20;
+/// More bridges than any device has above it.
+const DEEPEST: u32 = 16;
+
+/// The place of a NUMA domain in the table of distances.
+fn column(node: &Node, numa: Option<u32>) -> Option<usize> {
+    node.domains
+        .iter()
+        .position(|domain| Some(domain.id) == numa)
+}
+
+fn between_domains(node: &Node, from: usize, to: usize) -> u32 {
+    node.domains[from]
+        .distances
+        .get(to)
+        .map_or(if from == to { LOCAL } else { REMOTE }, |far| {
+            u32::from(*far)
+        })
+}
+
+/// A row for each task with the mean NUMA distance from its CPUs to each device, in hundredths.
+pub(crate) fn from_tasks(node: &Node, step: &Step, devices: &[&Locality]) -> Vec<u32> {
+    let columns: Vec<_> = devices
+        .iter()
+        .map(|device| column(node, device.numa))
+        .collect();
+    let (unbound, mut rows) = (
+        CpuSet::default(),
+        Vec::with_capacity(step.tasks * devices.len()),
+    );
+    for task in 0..step.tasks {
+        let cpus = step.cpus.get(task).unwrap_or(&unbound);
+        let shares = node
+            .domains
+            .iter()
+            .map(|domain| u64::from(cpus.overlap(&domain.cpus)));
+        let shares: Vec<_> = shares.enumerate().filter(|(_, here)| *here > 0).collect();
+        let (size, in_domains) = (
+            u64::from(cpus.len()),
+            shares.iter().map(|(_, here)| here).sum(),
+        );
+        for (device, column) in devices.iter().zip(&columns) {
+            let (counted, sum) = if let Some(to) = *column {
+                (
+                    in_domains,
+                    shares
+                        .iter()
+                        .map(|&(from, here)| here * u64::from(between_domains(node, from, to)))
+                        .sum(),
+                )
+            } else {
+                let near = u64::from(cpus.overlap(&device.cpus));
+                (near, near * u64::from(LOCAL))
+            };
+            let all = size.max(counted);
+            rows.push(
+                ((sum + (all - counted) * u64::from(REMOTE)) * 100)
+                    .checked_div(all)
+                    .unwrap_or(0) as u32,
+            );
+        }
+    }
+    rows
+}
+
+/// Ranks two PCI devices: nearer for each bridge that they share, and otherwise by NUMA distance.
+pub(crate) fn between(node: &Node, a: &Locality, b: &Locality) -> u32 {
+    let shared = a
+        .bridges
+        .iter()
+        .zip(&b.bridges)
+        .take_while(|(a, b)| a == b)
+        .count() as u32;
+    match (shared, column(node, a.numa).zip(column(node, b.numa))) {
+        (1.., _) => DEEPEST.saturating_sub(shared),
+        (0, Some((from, to))) => DEEPEST + between_domains(node, from, to),
+        (0, None) if a.numa == b.numa => DEEPEST + LOCAL,
+        (0, None) => DEEPEST + REMOTE,
+    }
+}

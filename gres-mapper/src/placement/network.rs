@@ -1,0 +1,95 @@
+//! The network card nearest a task's GPU.
+
+use super::distance;
+use crate::mapping::AllocatedGpu;
+use crate::{Change, Environment, List, Locality, Node, Port};
+
+pub(crate) const NO_PORT: &str = "nic found no active port of an InfiniBand or RoCE fabric in /sys/class/infiniband, and set nothing; \
+     bring one up, or drop the word nic";
+const UCX: &str = "UCX_NET_DEVICES";
+/// MVAPICH2's name for the setting, and MVAPICH 3's.
+const MVAPICH: [&str; 2] = ["MV2_IBA_HCA", "MVP_IBA_HCA"];
+/// Beside InfiniBand, slower Ethernet than this is for management or storage.
+const FAST_ETHERNET: u32 = 100;
+
+/// The active ports of the compute fabric that are nearest a device. That fabric is the fastest that
+/// UCX can drive, and InfiniBand if there is a tie.
+pub fn nearest_ports<'a>(node: &'a Node, device: &Locality) -> Vec<&'a Port> {
+    let drivable = || node.ports.iter().filter(|port| !port.foreign_transport);
+    let infiniband = drivable()
+        .filter(|port| port.infiniband)
+        .map(|port| port.rate)
+        .max();
+    let computes = |port: &&Port| {
+        port.infiniband
+            || infiniband.is_none_or(|rate| port.rate > rate && port.rate >= FAST_ETHERNET)
+    };
+    let mut ports: Vec<&Port> = drivable()
+        .filter(|port| port.active)
+        .filter(computes)
+        .collect();
+    let rank = |port: &Port| {
+        (
+            u32::MAX - port.rate,
+            !port.infiniband,
+            distance::between(node, device, &port.locality),
+        )
+    };
+    let best = ports.iter().map(|port| rank(port)).min();
+    ports.retain(|port| Some(rank(port)) == best);
+    ports
+}
+
+/// GPUs with the same nearest ports share them out by their place on the node, and not in the step,
+/// so that the jobs on a node do not all take the first. Tasks on one GPU take its ports in `turn`.
+fn port_of<'a>(node: &'a Node, allocated: &AllocatedGpu, turn: usize) -> Option<&'a Port> {
+    let Some(gpu) = allocated.gpu else {
+        let near = nearest_ports(node, &Locality::default());
+        return near
+            .get((allocated.index.0 as usize).checked_rem(near.len())?)
+            .copied();
+    };
+    let near = nearest_ports(node, &gpu.locality);
+    let mut rivals = 0;
+    let mut place = 0;
+    for other in &node.gpus {
+        if other.vendor == gpu.vendor && nearest_ports(node, &other.locality) == near {
+            rivals += 1;
+            place += usize::from((other.pci, other.minor) < (gpu.pci, gpu.minor));
+        }
+    }
+    let own: Vec<&Port> = near
+        .iter()
+        .copied()
+        .skip(place.checked_rem(near.len())?)
+        .step_by(rivals)
+        .collect();
+    Some(own[turn % own.len()])
+}
+
+/// Points the MPI libraries at a port near each of `gpus`, unless the user has. `None` if there is no port.
+pub(crate) fn variables(
+    node: &Node,
+    gpus: &[AllocatedGpu],
+    turn: usize,
+    env: &Environment,
+) -> Option<Vec<Change>> {
+    let mut ports: Vec<&Port> = gpus
+        .iter()
+        .map(|gpu| port_of(node, gpu, turn))
+        .collect::<Option<_>>()?;
+    ports.sort_by_key(|port| (&port.card, port.number));
+    ports.dedup();
+    // UCX takes `mlx5_0:1,mlx5_1:1`, and MVAPICH `mlx5_0:mlx5_1`.
+    let listed: List<_> = ports.iter().collect();
+    let mut cards: Vec<&str> = ports.iter().map(|port| port.card.as_str()).collect();
+    cards.dedup();
+    let mut changes = vec![Change::set("GPU_REMAP_NIC", &listed)];
+    if env.get(UCX).is_none() {
+        changes.push(Change::set(UCX, listed));
+    }
+    if MVAPICH.iter().all(|name| env.get(name).is_none()) {
+        changes.extend(MVAPICH.map(|name| Change::set(name, cards.join(":"))));
+    }
+    Some(changes)
+}

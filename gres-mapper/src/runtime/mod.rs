@@ -1,0 +1,187 @@
+//! All that differs between GPU runtimes: how they count devices, and which variables select them.
+//!
+//! Only [`Vendor`] and [`Selector`] are in the stable API.
+
+pub(crate) mod containers;
+mod view;
+
+use std::fmt;
+
+use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal};
+pub use view::{Device, View};
+
+/// Whose runtime drives a GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "lowercase")
+)]
+#[non_exhaustive]
+pub enum Vendor {
+    /// CUDA
+    Nvidia,
+    /// ROCm
+    Amd,
+    /// Level Zero
+    Intel,
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Nvidia => "NVIDIA",
+            Self::Amd => "AMD",
+            Self::Intel => "Intel",
+        })
+    }
+}
+
+/// A variable that selects GPUs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(rename_all = "snake_case")
+)]
+#[non_exhaustive]
+pub enum Selector {
+    /// `CUDA_VISIBLE_DEVICES`
+    Cuda,
+    /// `ROCR_VISIBLE_DEVICES`
+    Rocr,
+    /// `HIP_VISIBLE_DEVICES`
+    Hip,
+    /// `ZE_AFFINITY_MASK`
+    LevelZero,
+    /// `GPU_DEVICE_ORDINAL`
+    Opencl,
+}
+
+impl Selector {
+    /// Every selection variable.
+    pub const ALL: &[Self] = &[
+        Self::Cuda,
+        Self::Rocr,
+        Self::Hip,
+        Self::LevelZero,
+        Self::Opencl,
+    ];
+    /// Those that Slurm sets when `gres.conf` has no `Flags=`.
+    pub const SLURM_DEFAULT: &[Self] = &[Self::Cuda, Self::Rocr, Self::LevelZero, Self::Opencl];
+
+    /// The variable's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Cuda => "CUDA_VISIBLE_DEVICES",
+            Self::Rocr => "ROCR_VISIBLE_DEVICES",
+            Self::Hip => "HIP_VISIBLE_DEVICES",
+            Self::LevelZero => "ZE_AFFINITY_MASK",
+            Self::Opencl => "GPU_DEVICE_ORDINAL",
+        }
+    }
+
+    /// The vendor that it belongs to; OpenCL's belongs to none.
+    pub fn vendor(self) -> Option<Vendor> {
+        match self {
+            Self::Cuda => Some(Vendor::Nvidia),
+            Self::Rocr | Self::Hip => Some(Vendor::Amd),
+            Self::LevelZero => Some(Vendor::Intel),
+            Self::Opencl => None,
+        }
+    }
+}
+
+impl Vendor {
+    /// The variable that its runtime filters by first.
+    pub fn selector(self) -> Selector {
+        match self {
+            Self::Nvidia => Selector::Cuda,
+            Self::Amd => Selector::Rocr,
+            Self::Intel => Selector::LevelZero,
+        }
+    }
+
+    /// The variables by which its runtime selects GPUs. HIP reads CUDA's if its own is not set.
+    pub(crate) fn variables(self) -> &'static [Selector] {
+        match self {
+            Self::Nvidia => &[Selector::Cuda],
+            Self::Amd => &[Selector::Rocr, Selector::Hip, Selector::Cuda],
+            Self::Intel => &[Selector::LevelZero],
+        }
+    }
+
+    /// Whether the selector can put devices in another order. Level Zero's only filters.
+    pub(crate) fn reorders(self) -> bool {
+        self != Self::Intel
+    }
+
+    /// The value of the selector that hides all `count` devices.
+    pub(crate) fn nothing(self, count: usize) -> String {
+        // Level Zero takes an empty mask for all, and skips an entry that is out of range.
+        if self == Self::Intel {
+            count.to_string()
+        } else {
+            String::new()
+        }
+    }
+
+    /// What becomes of `other`, a variable in use, when `selector` selects the devices numbered `ordinals`.
+    pub(crate) fn beside(
+        self,
+        other: Selector,
+        selector: Option<Selector>,
+        node: &Node,
+        ordinals: &List<Ordinal>,
+    ) -> Option<Change> {
+        let is_read = other == Selector::Opencl || self.variables().contains(&other);
+        if !is_read {
+            let is_absent = node
+                .gpus
+                .iter()
+                .all(|gpu| Some(gpu.vendor) != other.vendor());
+            is_absent.then(|| Change::new(other.name(), None))
+        } else if selector == Some(Selector::Rocr) {
+            // The others index what ROCR_VISIBLE_DEVICES left.
+            Some(Change::set(
+                other.name(),
+                (0..ordinals.len()).collect::<List<_>>(),
+            ))
+        } else {
+            Some(Change::set(other.name(), ordinals))
+        }
+    }
+}
+
+/// The devices that a runtime numbers from 0 in a process that can open `open`.
+/// An Intel card stands once for each tile, unless the hierarchy is `COMPOSITE`.
+pub(crate) fn runtime_devices<'a>(
+    node: &'a Node,
+    vendor: Vendor,
+    open: &[DeviceFile],
+    env: &Environment,
+) -> Vec<&'a Gpu> {
+    let whole_cards = env.get("ZE_FLAT_DEVICE_HIERARCHY") == Some("COMPOSITE");
+    let gpus = node
+        .gpus
+        .iter()
+        .filter(|gpu| gpu.vendor == vendor && open.contains(&gpu.file()));
+    gpus.flat_map(|gpu| {
+        std::iter::repeat_n(
+            gpu,
+            if whole_cards {
+                1
+            } else {
+                gpu.tiles.max(1).into()
+            },
+        )
+    })
+    .collect()
+}
+
+/// Whether the runtime is sure to number `gpus` in the order that we know them in.
+/// CUDA puts the fastest first, unless `CUDA_DEVICE_ORDER` says otherwise.
+pub(crate) fn order_is_known(vendor: Vendor, gpus: &[&Gpu], device_order: Option<&str>) -> bool {
+    let is_one_model = gpus.iter().all(|gpu| gpu.model == gpus[0].model);
+    vendor != Vendor::Nvidia || is_one_model || device_order == Some("PCI_BUS_ID")
+}

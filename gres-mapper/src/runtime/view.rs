@@ -1,0 +1,163 @@
+//! Which devices a GPU runtime gives a process, by the runtime's own rules.
+
+use super::{order_is_known, runtime_devices};
+use crate::{DeviceFile, Environment, Gpu, GresIndex, Node, Selector, Vendor};
+
+/// One device that a runtime lists.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Device<'a> {
+    /// Unknown for a MIG instance that Slurm's files do not list.
+    pub gpu: Option<&'a Gpu>,
+    /// The UUID of a MIG instance.
+    pub instance: Option<&'a str>,
+}
+
+impl Device<'_> {
+    /// Slurm's number for it, if Slurm manages it.
+    pub fn index(self, node: &Node) -> Option<GresIndex> {
+        let found = node.indexed().find(|(_, gres)| match self.instance {
+            Some(uuid) => gres.uuid.as_deref() == Some(uuid),
+            None => !gres.is_instance() && node.gpu_of(gres) == self.gpu,
+        });
+        found.map(|(index, _)| index)
+    }
+}
+
+/// What a runtime makes of a process's variables.
+pub struct View<'a> {
+    /// From device 0 on.
+    pub devices: Vec<Device<'a>>,
+    /// The entries that select no device, with their variable.
+    pub missing: Vec<(Selector, &'a str)>,
+    /// False where CUDA is free to put a faster model first.
+    pub in_order: bool,
+}
+
+impl<'a> View<'a> {
+    /// For a process that can open `open`.
+    pub fn new(node: &'a Node, vendor: Vendor, open: &[DeviceFile], env: &'a Environment) -> Self {
+        let present = runtime_devices(node, vendor, open, env);
+        let in_order = order_is_known(vendor, &present, env.get("CUDA_DEVICE_ORDER"));
+        let devices = present
+            .iter()
+            .map(|gpu| Device {
+                gpu: Some(gpu),
+                instance: None,
+            })
+            .collect();
+        let mut view = Self {
+            devices,
+            missing: Vec::new(),
+            in_order,
+        };
+        if vendor == Vendor::Intel {
+            view.mask(env);
+            return view;
+        }
+        view.select(vendor.selector(), env, |entry| {
+            let listed = node
+                .gres
+                .iter()
+                .find(|gres| gres.uuid.as_deref() == Some(entry));
+            let is_open = listed.is_none_or(|gres| gres.files.is_empty() || gres.is_among(open));
+            let gpu = listed.and_then(|gres| node.gpu_of(gres));
+            (entry.starts_with("MIG-") && is_open && !present.is_empty()).then_some(Device {
+                gpu,
+                instance: Some(entry),
+            })
+        });
+        if vendor == Vendor::Amd {
+            // HIP indexes what is left, by its own variable or else by CUDA's.
+            let has_own = env
+                .get(Selector::Hip.name())
+                .is_some_and(|list| !list.is_empty());
+            view.select(
+                if has_own {
+                    Selector::Hip
+                } else {
+                    Selector::Cuda
+                },
+                env,
+                |_| None,
+            );
+        }
+        view
+    }
+
+    /// CUDA and ROCm take entries in order, up to the first that names no single device.
+    fn select(
+        &mut self,
+        selector: Selector,
+        env: &'a Environment,
+        instance: impl Fn(&'a str) -> Option<Device<'a>>,
+    ) {
+        let Some(list) = env.get(selector.name()) else {
+            return;
+        };
+        let present = std::mem::take(&mut self.devices);
+        let by_uuid = |entry: &str| {
+            let uuid =
+                |device: &Device<'a>| device.gpu.and_then(|gpu| gpu.uuid.as_deref()).unwrap_or("");
+            let mut fitting = present
+                .iter()
+                .filter(|device| entry.starts_with("GPU-") && uuid(device).starts_with(entry));
+            fitting.next().copied().filter(|_| fitting.next().is_none())
+        };
+        let mut entries = entries(list).peekable();
+        while let Some(&entry) = entries.peek() {
+            let by_number = entry
+                .parse()
+                .ok()
+                .and_then(|at: usize| present.get(at).copied());
+            match by_number
+                .or_else(|| by_uuid(entry))
+                .or_else(|| instance(entry))
+            {
+                Some(device) if !self.devices.contains(&device) => self.devices.push(device),
+                // A repeated device leaves CUDA with none.
+                Some(_) if selector == Selector::Cuda => {
+                    self.devices.clear();
+                    break;
+                }
+                _ => break,
+            }
+            entries.next();
+        }
+        self.missing.extend(entries.map(|entry| (selector, entry)));
+    }
+
+    /// Level Zero only filters, and takes an empty mask for all.
+    fn mask(&mut self, env: &'a Environment) {
+        let Some(list) = env
+            .get(Selector::LevelZero.name())
+            .filter(|list| !list.is_empty())
+        else {
+            return;
+        };
+        let place = |entry: &str| {
+            entry
+                .split('.')
+                .next()?
+                .parse()
+                .ok()
+                .filter(|at: &usize| *at < self.devices.len())
+        };
+        let places: Vec<usize> = entries(list).filter_map(place).collect();
+        self.missing = entries(list)
+            .filter(|entry| place(entry).is_none())
+            .map(|entry| (Selector::LevelZero, entry))
+            .collect();
+        self.devices = (0..self.devices.len())
+            .filter(|at| places.contains(at))
+            .map(|at| self.devices[at])
+            .collect();
+    }
+}
+
+/// A variable's entries. Those that people write to mean no device are none.
+fn entries(list: &str) -> impl Iterator<Item = &str> {
+    let means_none = ["", "-1", "NoDevFiles"].contains(&list.trim());
+    list.split_terminator(',')
+        .map(str::trim)
+        .take(if means_none { 0 } else { 1024 })
+}

@@ -1,0 +1,140 @@
+//! How Slurm was asked to bind GPUs to tasks.
+
+use super::cpu_bind;
+use crate::Environment;
+use crate::model::environment::is_of_a_component;
+use crate::model::numbers::digits_in;
+
+/// The part of a `--tres-bind` value that governs the step's GPUs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Binding {
+    /// Not given, `none`, or only for another resource.
+    None,
+    /// `closest`
+    Closest,
+    /// `single:N`: one GPU for each task, and so many tasks on each GPU.
+    Single(usize),
+    /// `per_task:N`: so many GPUs for each task.
+    PerTask(usize),
+    /// `map_gpu:LIST`
+    Map,
+    /// `mask_gpu:LIST`
+    Mask,
+    /// Shards or MPS bound to tasks, which Slurm shares out by counts that we cannot see.
+    Shared,
+    /// A form that we do not know.
+    Other,
+}
+
+impl Binding {
+    /// The binding that `slurmstepd` applied to the task with this environment.
+    pub fn of_task(env: &Environment) -> Self {
+        Self::parse(
+            env.get("SLURMD_TRES_BIND").unwrap_or(""),
+            env.get("SLURM_SHARDS_ON_NODE").is_some(),
+        )
+    }
+
+    /// Parses a value such as `gres/gpu:verbose,per_task:2+gres/nic:closest`.
+    pub fn parse(tres_bind: &str, shards: bool) -> Self {
+        if form(tres_bind, "gres/mps:").is_some()
+            || (shards && form(tres_bind, "gres/shard:").is_some())
+        {
+            return Self::Shared;
+        }
+        if shards {
+            return Self::None;
+        }
+        let Some(form) = form(tres_bind, "gres/gpu:") else {
+            return Self::None;
+        };
+        let (kind, value) = form.split_once(':').unwrap_or((&form, ""));
+        match (kind, digits_in(value, 10)) {
+            ("closest", _) => Self::Closest,
+            ("single", Some(tasks @ 1..)) => Self::Single(tasks as usize),
+            ("per_task", Some(gpus @ 1..)) => Self::PerTask(gpus as usize),
+            ("map_gpu" | "map", _) => Self::Map,
+            ("mask_gpu" | "mask", _) => Self::Mask,
+            _ => Self::Other,
+        }
+    }
+
+    /// How many GPUs it gives each task, if that is a fixed number.
+    pub fn gpus_per_task(self) -> Option<usize> {
+        match self {
+            Self::Single(_) => Some(1),
+            Self::PerTask(gpus) => Some(gpus),
+            _ => None,
+        }
+    }
+}
+
+/// How one resource is bound, in lower case and without `verbose`; `None` if it is not.
+fn form(tres_bind: &str, resource: &str) -> Option<String> {
+    let form = tres_bind
+        .split('+')
+        .find_map(|part| part.strip_prefix(resource))?
+        .to_ascii_lowercase();
+    match form.strip_prefix("verbose,").unwrap_or(&form) {
+        "none" => None,
+        form => Some(form.to_owned()),
+    }
+}
+
+/// The numbers that a `map_gpu` or `mask_gpu` in `tres_bind` gives each of so many `tasks`.
+pub fn listed_gpus(tres_bind: &str, tasks: usize) -> Option<Vec<Vec<u32>>> {
+    let form = form(tres_bind, "gres/gpu:")?;
+    let is_mask = Binding::parse(tres_bind, false) == Binding::Mask;
+    let gpus = |entry: &str| {
+        let value = cpu_bind::number(entry)?;
+        Some(if is_mask {
+            (0..u32::BITS)
+                .filter(|bit| (value >> bit) & 1 == 1)
+                .collect()
+        } else {
+            vec![value]
+        })
+    };
+    cpu_bind::repeated(form.split_once(':')?.1, tasks)?
+        .into_iter()
+        .map(gpus)
+        .collect()
+}
+
+/// How many GPUs each task asked for, from the variables that `srun` exports.
+pub fn gpus_per_task(env: &Environment) -> Option<usize> {
+    // In a heterogeneous step the plain variables may be another component's.
+    if env.get("SLURM_HET_SIZE").is_some() || env.iter().any(|(name, _)| is_of_a_component(name)) {
+        return None;
+    }
+    let tres_bind = env.get("SLURM_TRES_BIND").unwrap_or("");
+    let per_task = env
+        .get("SLURM_TRES_PER_TASK")
+        .and_then(gpus_in_tres_per_task);
+    match Binding::parse(tres_bind, false) {
+        // Where the two differ, the binding is most likely the job's, and the count the step's own.
+        Binding::PerTask(count) => per_task.or(Some(count)),
+        Binding::Single(_) => Some(1),
+        _ if env
+            .get("SLURM_NTASKS_PER_GPU")
+            .or(env.get("SLURM_NTASKS_PER_TRES"))
+            .is_some() =>
+        {
+            Some(1)
+        }
+        _ => per_task,
+    }
+}
+
+/// Counts the GPUs in items such as `gres/gpu=2`, `gres/gpu:a100=2` or, before 24.05, `gres/gpu:2`.
+pub(crate) fn gpus_in_tres_per_task(items: &str) -> Option<usize> {
+    let gpus = items.split(',').filter_map(|item| {
+        item.strip_prefix("gres/gpu")
+            .or(item.strip_prefix("gres:gpu"))
+    });
+    let counts = gpus.filter(|rest| rest.starts_with([':', '=']));
+    let total = counts
+        .filter_map(|rest| digits_in(rest.rsplit([':', '=']).next()?, 10))
+        .fold(0, u32::saturating_add);
+    (total > 0).then_some(total as usize)
+}

@@ -1,0 +1,46 @@
+//! Validates a node's list of devices against the cgroups that Slurm built from its own.
+
+use crate::{DeviceFile, Error, GresIndex, Node, Step};
+
+/// The files that the step's GPUs need.
+pub fn step_files<'a>(
+    step: &'a Step,
+    node: &'a Node,
+) -> impl Iterator<Item = (GresIndex, DeviceFile)> {
+    let own = node
+        .indexed()
+        .filter(|(index, _)| step.gpus.contains(index));
+    own.flat_map(|(index, gres)| gres.needed_files().map(move |file| (index, file)))
+}
+
+/// The half of [`Step::verify`] that also holds in the job's cgroup.
+pub fn verify_own_are_open(step: &Step, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
+    for (index, file) in step_files(step, node) {
+        if !open.contains(&file) {
+            return Err(Error::node_mismatch(format!(
+                "GPU {index} of this step is {file}, which the step cannot open"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The half of [`Step::verify`] that also holds in a task's cgroup.
+pub fn verify_others_are_closed(
+    step: &Step,
+    node: &Node,
+    open: &[DeviceFile],
+) -> Result<(), Error> {
+    if !node.constrained {
+        return Ok(());
+    }
+    for (index, gres) in node.indexed() {
+        if !step.gpus.contains(&index) && gres.is_among(open) && !gres.is_instance() {
+            return Err(Error::node_mismatch(format!(
+                "the step holds GPUs {} but can also open GPU {index}, so the node's device list is not Slurm's",
+                step.gpus
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,84 @@
+//! A process as a task: the facts that the plugin has from `slurmstepd`, inferred from inside.
+//!
+//! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
+
+mod node_view;
+mod pool;
+mod task;
+mod worker;
+
+use super::Launch;
+use crate::mapping::Record;
+use crate::{Change, Environment};
+pub use node_view::NodeView;
+pub use task::{SlurmTask, adopt_names};
+pub use worker::Worker;
+
+/// What a process knows about itself.
+pub struct Process {
+    /// Its environment.
+    pub env: Environment,
+    /// What was changed in `env`, where a launcher brought it from another node.
+    pub restored: Vec<Change>,
+    /// `None` outside a Slurm job.
+    pub slurm: Option<SlurmTask>,
+    /// What the plugin or an earlier `exec` did in this very task.
+    pub record: Option<Record>,
+    /// Its place under `mpirun` or `torchrun`.
+    pub worker: Option<Worker>,
+}
+
+impl Process {
+    /// The process with this environment, in this Slurm task.
+    pub fn of(env: Environment, slurm: Option<SlurmTask>) -> Self {
+        let record = Record::read(&env).filter(|record| record.is_from_task(&env));
+        // A launcher's variables count only if the launcher runs inside the task. Others were inherited.
+        let is_in_task = |worker: &Worker| {
+            slurm
+                .as_ref()
+                .is_none_or(|task| !task.is_this_process && (task.tasks == 1 || worker.size > 0))
+        };
+        let (found, mapped) = (
+            Worker::of(&env).filter(is_in_task),
+            record.as_ref().and_then(Worker::in_record),
+        );
+        let worker = found
+            .filter(|found| !mapped.is_some_and(|mapped| mapped.has_launcher_of(*found)))
+            .or(mapped);
+        Self {
+            env,
+            restored: Vec::new(),
+            slurm,
+            record,
+            worker,
+        }
+    }
+
+    /// The record, if it was made for this process and not for the launcher that started it.
+    pub fn own_record(&self) -> Option<&Record> {
+        self.record
+            .as_ref()
+            .filter(|record| Worker::in_record(record) == self.worker)
+    }
+
+    /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
+    pub fn lacks_plugin(&self) -> bool {
+        self.slurm.is_some() && self.env.get(Launch::VARIABLE).is_some()
+    }
+
+    /// Its rank among the processes that share the node's GPUs.
+    pub fn local_rank(&self) -> usize {
+        self.worker
+            .map(|worker| worker.rank)
+            .or(self.slurm.as_ref().map(|task| task.rank))
+            .unwrap_or(0)
+    }
+
+    /// How many such processes there are; 0 if their launcher does not say.
+    pub fn local_size(&self) -> usize {
+        self.worker
+            .map(|worker| worker.size)
+            .or(self.slurm.as_ref().map(|task| task.tasks))
+            .unwrap_or(1)
+    }
+}

@@ -1,0 +1,78 @@
+//! The local rank that `torchrun` or `mpirun` gave this process.
+
+use std::fmt;
+
+use crate::Environment;
+use crate::mapping::Record;
+
+/// Name, local rank and local size. `torchrun` stands first, since `mpirun` may start it.
+const LAUNCHERS: [(&str, &str, &str); 6] = [
+    ("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    (
+        "open-mpi",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ),
+    ("hydra", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    (
+        "mvapich",
+        "MV2_COMM_WORLD_LOCAL_RANK",
+        "MV2_COMM_WORLD_LOCAL_SIZE",
+    ),
+    ("pals", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"),
+    ("local-rank", "LOCAL_RANK", ""),
+];
+
+/// One of the processes that a launcher started on this node. Displays as a [`Record`] keeps it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Worker {
+    launcher: &'static str,
+    /// Its local rank.
+    pub rank: usize,
+    /// How many there are; 0 if the launcher does not say.
+    pub size: usize,
+}
+
+impl Worker {
+    /// The worker that a process with this environment seems to be.
+    pub fn of(env: &Environment) -> Option<Self> {
+        let number = |name: &str| env.get(name)?.parse::<u16>().ok().map(usize::from);
+        let we_set_local_rank = Record::read(env).is_some_and(|record| record.request.local_rank);
+        let workers = LAUNCHERS.into_iter().filter_map(|(launcher, rank, size)| {
+            let is_ours = rank == "LOCAL_RANK" && we_set_local_rank && number(size).is_none();
+            Some(Self {
+                launcher,
+                rank: number(rank).filter(|_| !is_ours)?,
+                size: number(size).unwrap_or(0),
+            })
+        });
+        // The first that knows its size, or else the last.
+        workers.reduce(|best, next| if best.size > 0 { best } else { next })
+    }
+
+    /// The worker that a mapping was made for.
+    pub fn in_record(record: &Record) -> Option<Self> {
+        let &[name, rank, size] = record.worker.split(':').collect::<Vec<_>>().as_slice() else {
+            return None;
+        };
+        let (launcher, ..) = LAUNCHERS
+            .into_iter()
+            .find(|(launcher, ..)| *launcher == name)?;
+        Some(Self {
+            launcher,
+            rank: rank.parse().ok()?,
+            size: size.parse().ok()?,
+        })
+    }
+
+    /// Whether one launcher started both. Ranks do not tell, since the word `local-rank` rewrites one.
+    pub fn has_launcher_of(self, other: Self) -> bool {
+        self.launcher == other.launcher
+    }
+}
+
+impl fmt::Display for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}:{}", self.launcher, self.rank, self.size)
+    }
+}

@@ -1,0 +1,68 @@
+//! Which variables Slurm sets on a node, and whether it fills them with numbers or with UUIDs.
+
+use crate::{Environment, GresIndex, Node, Selector, Step};
+
+/// No UUID is longer.
+const LONGEST_NAME: usize = 96;
+
+/// Learns both from the step's variables, before Slurm writes each task's. A variable that holds
+/// anything but the step's GPUs is the user's: `Flags=` in `gres.conf` has turned it off.
+pub fn adopt_slurm_names(node: &mut Node, step: &Step) {
+    node.selectors.clear();
+    for &selector in Selector::SLURM_DEFAULT {
+        let Some(list) = step.env.get(selector.name()) else {
+            continue;
+        };
+        let Some(uuids) = step_names(node, &step.gpus, list) else {
+            continue;
+        };
+        if node.selectors.is_empty() {
+            for (index, uuid) in step.gpus.iter().zip(uuids) {
+                node.gres[index.0 as usize].uuid = uuid.map(str::to_owned);
+            }
+        }
+        node.selectors.push(selector);
+    }
+}
+
+/// The UUID of each of `gpus` that has one in `list`, or `None` if Slurm would not write that list.
+fn step_names<'a>(node: &Node, gpus: &[GresIndex], list: &'a str) -> Option<Vec<Option<&'a str>>> {
+    if list.split(',').count() != gpus.len() {
+        return None;
+    }
+    let mut uuids = Vec::new();
+    for ((position, &index), name) in (0..).zip(gpus).zip(list.split(',')) {
+        node.gres.get(index.0 as usize)?;
+        let number = if node.constrained { position } else { index.0 };
+        if is_uuid_of(node, index, name) {
+            uuids.push(Some(name));
+        } else if name == number.to_string() {
+            uuids.push(None);
+        } else {
+            return None;
+        }
+    }
+    Some(uuids)
+}
+
+/// Whether `name` is the UUID of this GPU or MIG instance, as far as the driver lets us tell.
+pub fn is_uuid_of(node: &Node, index: GresIndex, name: &str) -> bool {
+    let Some(gres) = node.gres.get(index.0 as usize) else {
+        return false;
+    };
+    let fits = match node.gpu_of(gres).and_then(|gpu| gpu.uuid.as_deref()) {
+        _ if gres.is_instance() => name.starts_with("MIG-"),
+        Some(own) => own.eq_ignore_ascii_case(name),
+        None => name.starts_with("GPU-"),
+    };
+    fits && name.len() <= LONGEST_NAME
+}
+
+/// Whether Slurm wrote this variable for the task with environment `env`, or would have but for the
+/// defect. It always writes as many entries as it puts into `SLURM_STEP_GPUS`.
+pub(crate) fn is_slurms(selector: Selector, node: &Node, step: &Step, env: &Environment) -> bool {
+    let entries = |name: &str| env.get(name).map(|list| list.split(',').count());
+    let is_as_bound = env.get("SLURMD_TRES_BIND").is_none()
+        || entries(selector.name()) == entries("SLURM_STEP_GPUS");
+    node.selectors.contains(&selector) && (is_as_bound || step.kind != crate::StepKind::Tasks)
+}

@@ -1,0 +1,20 @@
+//! The releases of Slurm at which something that matters here changed.
+
+use crate::SlurmVersion;
+
+/// The oldest release that gpu-remap knows.
+pub const OLDEST: SlurmVersion = SlurmVersion::new(23, 11, 0);
+
+/// From here on, tasks under `allow-task-sharing` are told positions in the step, not indices.
+pub const SHARING_BY_POSITION: SlurmVersion = SlurmVersion::new(24, 5, 2);
+
+/// From here on, a step's only task on a node keeps its binding.
+pub const BINDS_LONE_TASK: SlurmVersion = SlurmVersion::new(25, 11, 0);
+
+/// The newest release whose private interfaces were compared with the plugin's use of them.
+const NEWEST_CHECKED: SlurmVersion = SlurmVersion::new(26, 5, u8::MAX);
+
+/// Whether the plugin uses Slurm's private interfaces in this release, and so can lift a binding.
+pub fn is_checked(slurm: SlurmVersion) -> bool {
+    slurm <= NEWEST_CHECKED
+}

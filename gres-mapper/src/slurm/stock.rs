@@ -1,0 +1,177 @@
+//! A model of what Slurm 23.11 to 26.05 gives each task, defect and all. The lab holds it to the real one.
+
+use super::release::{BINDS_LONE_TASK, SHARING_BY_POSITION};
+use super::{Binding, listed_gpus};
+use crate::{CpuSet, Error, ErrorKind, GresIndex, List, Node, SlurmVersion, Step, Task};
+
+/// A binding, with the numbers that `map_gpu` or `mask_gpu` gives each task.
+struct Bind {
+    binding: Binding,
+    listed: Vec<Vec<u32>>,
+}
+
+/// Parses a value of `--gpu-bind` for so many tasks.
+fn parse(form: &str, tasks: usize) -> Result<Bind, Error> {
+    let tres_bind = format!("gres/gpu:{form}");
+    let binding = Binding::parse(&tres_bind, false);
+    let listed = match binding {
+        Binding::Map | Binding::Mask => listed_gpus(&tres_bind, tasks),
+        Binding::Other | Binding::Shared => None,
+        _ => Some(Vec::new()),
+    };
+    let Some(listed) = listed else {
+        return Err(Error::new(
+            ErrorKind::InvalidInput,
+            format!(
+                "--gpu-bind={form} is not none, closest, single:N, per_task:N, map_gpu:LIST or mask_gpu:LIST"
+            ),
+        ));
+    };
+    Ok(Bind { binding, listed })
+}
+
+fn listed<T: std::fmt::Display>(items: impl Iterator<Item = T>) -> String {
+    items.collect::<List<_>>().to_string()
+}
+
+/// The tasks as Slurm starts them under this `--gpu-bind`.
+pub fn tasks(node: &Node, step: &Step, mut binding: Option<&str>) -> Result<Vec<Task>, Error> {
+    let slurm = step.slurm.unwrap_or(SlurmVersion::new(24, 11, 0));
+    let mut bind = binding.map(|form| parse(form, step.tasks)).transpose()?;
+    if step.tasks == 1 && slurm < BINDS_LONE_TASK {
+        binding = None;
+        bind = None;
+    }
+    let (gpus, sharing) = (
+        step.gpus.iter().map(|index| index.0).collect::<Vec<_>>(),
+        step.sharing == Some(true),
+    );
+    let by_uuid = node.gres.iter().any(|gres| gres.uuid.is_some());
+    let positions: Vec<u32> = (0..gpus.len() as u32).collect();
+    // Under sharing, Slurm takes positions in the step for indices from here on.
+    let bits = if sharing && bind.is_some() && slurm >= SHARING_BY_POSITION && !by_uuid {
+        &positions
+    } else {
+        &gpus
+    };
+    let counts_from_zero = node.constrained && !(bind.is_some() && (sharing || by_uuid));
+    let chosen = bind
+        .as_ref()
+        .map(|bind| choose(node, step, bind, bits, counts_from_zero))
+        .transpose()?;
+
+    let task = |rank: usize| {
+        let own = chosen.as_ref().map_or(&gpus, |chosen| &chosen[rank]);
+        // Pairs of the number that the task is told, and the index in SLURM_STEP_GPUS.
+        let told: Vec<(u32, u32)> = match bind.as_ref().map(|bind| bind.binding) {
+            _ if !counts_from_zero => own.iter().map(|&index| (index, index)).collect(),
+            // The defect: a position is looked up in a set of indices.
+            Some(Binding::None) => (0..)
+                .zip(gpus.clone())
+                .filter(|(position, _)| gpus.contains(position))
+                .collect(),
+            _ => (0..).zip(gpus.clone()).take(own.len()).collect(),
+        };
+        let uuid = |index: u32| {
+            node.gres
+                .get(index as usize)
+                .and_then(|gres| gres.uuid.clone())
+        };
+        let names = listed(
+            told.iter()
+                .map(|&(number, index)| uuid(index).unwrap_or(number.to_string())),
+        );
+        let mut env = step.env.clone();
+        if !told.is_empty() {
+            node.selectors
+                .iter()
+                .for_each(|selector| env.set(selector.name(), Some(&names)));
+            env.set(
+                "SLURM_STEP_GPUS",
+                Some(&listed(told.iter().map(|(_, index)| index))),
+            );
+        }
+        env.set(
+            "SLURMD_TRES_BIND",
+            binding.map(|form| format!("gres/gpu:{form}")).as_deref(),
+        );
+        let allowed: Vec<GresIndex> = (if sharing { &gpus } else { own })
+            .iter()
+            .copied()
+            .map(GresIndex)
+            .collect();
+        Task::new(rank, node.open_with(&allowed), env)
+    };
+    Ok((0..step.tasks).map(task).collect())
+}
+
+/// Which of `bits` the binding gives each task, ascending.
+fn choose(
+    node: &Node,
+    step: &Step,
+    bind: &Bind,
+    bits: &[u32],
+    by_position: bool,
+) -> Result<Vec<Vec<u32>>, Error> {
+    let cores = |bit: u32| &node.gres[bit as usize].cpus;
+    let is_near = |bit: u32, cpus: &CpuSet| cores(bit).is_empty() || cores(bit).overlap(cpus) > 0;
+    let places = if let Binding::Single(tasks) = bind.binding {
+        tasks
+    } else {
+        1
+    };
+    let mut free: Vec<(u32, usize)> = bits.iter().map(|&bit| (bit, places)).collect();
+    let mut chosen = Vec::new();
+    for (rank, cpus) in step.cpus.iter().enumerate() {
+        let mut take = |nearness: &dyn Fn(u32) -> u8| {
+            let (bit, left) = free
+                .iter_mut()
+                .filter(|(_, left)| *left > 0)
+                .min_by_key(|(bit, _)| nearness(*bit))?;
+            *left -= 1;
+            Some(*bit)
+        };
+        let mut own: Vec<u32> = match bind.binding {
+            Binding::None | Binding::Shared | Binding::Other => bits.to_vec(),
+            Binding::Closest => bits
+                .iter()
+                .copied()
+                .filter(|bit| is_near(*bit, cpus))
+                .collect(),
+            Binding::Single(_) => {
+                let shared = |bit: u32| cores(bit).overlap(cpus);
+                let nearest =
+                    take(&|bit| u8::from(shared(bit) < cpus.len()) + u8::from(shared(bit) == 0));
+                vec![nearest.unwrap_or(bits[rank % bits.len()])]
+            }
+            Binding::PerTask(count) => {
+                let own: Option<_> = (0..count)
+                    .map(|_| take(&|bit| u8::from(!is_near(bit, cpus))))
+                    .collect();
+                own.ok_or_else(|| {
+                    Error::new(
+                        ErrorKind::InvalidInput,
+                        format!(
+                            "{} tasks cannot have {count} of {} GPUs each; ask for fewer",
+                            step.tasks,
+                            bits.len()
+                        ),
+                    )
+                })?
+            }
+            Binding::Map | Binding::Mask if by_position => bind.listed[rank]
+                .iter()
+                .filter_map(|at| bits.get(*at as usize).copied())
+                .collect(),
+            Binding::Map | Binding::Mask => bind.listed[rank]
+                .iter()
+                .copied()
+                .filter(|bit| bits.contains(bit))
+                .collect(),
+        };
+        own.sort_unstable();
+        // Slurm complains, and falls back on the first GPU.
+        chosen.push(if own.is_empty() { vec![bits[0]] } else { own });
+    }
+    Ok(chosen)
+}

@@ -1,0 +1,106 @@
+//! The stored facts of a node, as `gpu-remap snapshot` writes them. It needs the `serde` feature.
+//!
+//! Every later release must go on reading every format that one wrote.
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::printable;
+use crate::{Error, ErrorKind, Node, SlurmVersion};
+
+const FORMAT: u64 = 1;
+/// No snapshot is longer.
+pub const MAX_BYTES: usize = 4 << 20;
+const MAX_DEVICES: usize = 1024;
+
+/// A node, and the Slurm that it ran.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Snapshot {
+    format_version: u64,
+    /// The release of Slurm, if one was installed.
+    pub slurm: Option<SlurmVersion>,
+    /// The node.
+    pub node: Node,
+}
+
+/// What every format has.
+#[derive(Deserialize)]
+struct Envelope {
+    format_version: u64,
+}
+
+impl Snapshot {
+    /// In the newest format.
+    pub fn new(node: Node, slurm: Option<SlurmVersion>) -> Self {
+        Self {
+            format_version: FORMAT,
+            slurm,
+            node,
+        }
+    }
+
+    /// Reads the JSON of this or any earlier release.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Error> {
+        if bytes.len() > MAX_BYTES {
+            return Err(damaged(format!("over {} MiB", MAX_BYTES >> 20)));
+        }
+        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
+        if bytes.contains(&0) {
+            return Err(damaged("NUL bytes, as in UTF-16; it must be UTF-8"));
+        }
+        let format = serde_json::from_slice::<Envelope>(bytes)
+            .map_err(damaged)?
+            .format_version;
+        if format == 0 {
+            return Err(damaged("there is no format 0"));
+        }
+        if format > FORMAT {
+            let message = format!(
+                "format {format} is newer than {FORMAT}, which this gpu-remap reads; upgrade it"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        let snapshot: Self = serde_json::from_slice(bytes).map_err(damaged)?;
+        match contradiction(&snapshot.node) {
+            Some(cause) => Err(damaged(cause)),
+            None => Ok(snapshot),
+        }
+    }
+}
+
+fn damaged(cause: impl ToString) -> Error {
+    let cause = printable(&cause.to_string());
+    Error::new(
+        ErrorKind::InvalidInput,
+        format!("not a whole snapshot ({cause}); make a new one with 'gpu-remap snapshot'"),
+    )
+}
+
+fn contradiction(node: &Node) -> Option<String> {
+    let files = node.gres.iter().map(|gres| gres.files.len()).sum::<usize>() / 4;
+    if [
+        node.gpus.len(),
+        node.gres.len(),
+        node.domains.len(),
+        node.ports.len(),
+        files,
+    ]
+    .iter()
+    .any(|count| *count > MAX_DEVICES)
+    {
+        return Some(format!("over {MAX_DEVICES} devices of one kind"));
+    }
+    if node
+        .gpus
+        .iter()
+        .any(|gpu| gpu.tiles > 16 || gpu.locality.bridges.len() > 64)
+    {
+        return Some("a GPU with over 16 tiles or 64 bridges".to_owned());
+    }
+    let twice = (0..node.gpus.len()).find(|&at| {
+        node.gpus[..at]
+            .iter()
+            .any(|gpu| gpu.file() == node.gpus[at].file())
+    });
+    twice.map(|at| format!("two GPUs are {}", node.gpus[at].file()))
+}

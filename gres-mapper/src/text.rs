@@ -1,0 +1,25 @@
+//! Numbers and messages as text. This module is outside the stable API.
+
+pub use crate::model::numbers::{digits_in, ranges};
+
+/// Makes outside text fit for a message: short, and with nothing that a terminal would act on.
+pub fn printable(text: &str) -> String {
+    const LONGEST: usize = 400;
+    text.char_indices()
+        .nth(LONGEST)
+        .map_or_else(|| escaped(text), |(end, _)| escaped(&text[..end]) + "...")
+}
+
+/// Spells out every character that a terminal would act on.
+pub fn escaped(text: &str) -> String {
+    let mut safe = String::new();
+    for c in text.chars() {
+        // The two ranges reverse the direction of the text that follows.
+        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}

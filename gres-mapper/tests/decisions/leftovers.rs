@@ -1,0 +1,114 @@
+//! What one mapping exported reaches no later step or job.
+
+use crate::scene::{assert_has, env, mapped, node_of, step, task};
+use gres_mapper::mapping::{after_launch, before_launch};
+use gres_mapper::{Environment, Node, Port, Task, Vendor};
+
+const FROM_SLURM: &str =
+    "CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=1 ZE_AFFINITY_MASK=1 SLURM_STEP_GPUS=3";
+const WORDS: [&str; 4] = [
+    "repair",
+    "by-rank,local-rank",
+    "per-task,nic,local-rank",
+    "default=per-task",
+];
+
+fn nodes() -> [Node; 3] {
+    let mut nodes = [
+        Node::uniform(4),
+        node_of(Vendor::Amd, 4),
+        node_of(Vendor::Intel, 4),
+    ];
+    nodes
+        .iter_mut()
+        .for_each(|node| node.ports = vec![Port::new("mlx5_0", 1, 200)]);
+    nodes
+}
+
+fn map(node: &Node, words: &str, env: &Environment) -> Environment {
+    let step = step("1,3", 2);
+    mapped(
+        node,
+        &step,
+        words,
+        &Task::new(1, task(node, &step, 1, "").open, env.clone()),
+    )
+}
+
+fn launched(mut env: Environment) -> Environment {
+    env.apply(&before_launch(&env));
+    env
+}
+
+#[test]
+fn srun_and_sbatch_hand_on_the_environment_that_there_was_before_any_mapping() {
+    for users in [
+        "",
+        "HIP_VISIBLE_DEVICES= LOCAL_RANK=a@b/c%40% APPTAINERENV_CUDA_VISIBLE_DEVICES=%",
+    ] {
+        let before = env(&format!("{FROM_SLURM} {users}"));
+        for node in nodes() {
+            for first in WORDS {
+                let once = map(&node, first, &before);
+                assert_eq!(launched(once.clone()), before, "{first}");
+                for second in WORDS {
+                    assert_eq!(
+                        launched(map(&node, second, &once)),
+                        before,
+                        "{first}, then {second}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn what_the_script_set_since_is_kept() {
+    let mut env = map(&nodes()[0], "per-task,nic,local-rank", &env(FROM_SLURM));
+    env.set("UCX_NET_DEVICES", Some("mine"));
+    env.set("CUDA_VISIBLE_DEVICES", Some("5"));
+    env.set("LOCAL_WORLD_SIZE", Some("2"));
+    assert_has(
+        &launched(env),
+        "UCX_NET_DEVICES=mine CUDA_VISIBLE_DEVICES=5 LOCAL_RANK=0 MV2_IBA_HCA GPU_REMAP_DEVICE",
+    );
+}
+
+#[test]
+fn on_the_node_slurms_new_values_stay_even_if_they_equal_ours() {
+    let mut env = map(&nodes()[0], "by-rank,nic", &env(FROM_SLURM));
+    env.apply(&after_launch(&env));
+    assert_has(
+        &env,
+        "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3 CUDA_DEVICE_ORDER UCX_NET_DEVICES GPU_REMAP_STATE",
+    );
+}
+
+#[test]
+fn a_second_mapping_has_nothing_of_the_first() {
+    let node = &nodes()[0];
+    let again = map(
+        node,
+        "repair",
+        &map(node, "per-task,nic,local-rank", &env(FROM_SLURM)),
+    );
+    assert_has(
+        &again,
+        "LOCAL_RANK UCX_NET_DEVICES GPU_REMAP_DEVICE APPTAINERENV_CUDA_VISIBLE_DEVICES",
+    );
+}
+
+#[test]
+fn forged_notes_touch_no_other_variable_and_a_huge_value_is_not_kept() {
+    assert_has(
+        &launched(env("GPU_REMAP_UNDO=PATH@%@x/LD_PRELOAD@%@x/@@/@")),
+        "PATH LD_PRELOAD GPU_REMAP_UNDO",
+    );
+    let huge = map(
+        &nodes()[0],
+        "repair",
+        &env(&format!("CUDA_VISIBLE_DEVICES={}", "/".repeat(100_000))),
+    );
+    assert!(huge.get("GPU_REMAP_UNDO").unwrap().len() < 1000);
+}

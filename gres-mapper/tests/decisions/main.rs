@@ -1,0 +1,16 @@
+//! Every decision of the policy, in tables. None needs Slurm or root.
+
+mod bindings;
+mod inference;
+mod launch;
+mod leftovers;
+mod lists;
+mod network;
+mod outcomes;
+mod runtimes;
+mod scene;
+#[cfg(feature = "serde")]
+mod snapshots;
+mod stock;
+mod variables;
+mod workers;

@@ -1,0 +1,85 @@
+//! Which card the word `nic` names.
+
+use crate::scene::{assert_has, mapped, step, task, warnings};
+use gres_mapper::{Node, Port};
+
+fn node(gpus: u8, cards: usize) -> Node {
+    let mut node = Node::uniform(gpus);
+    node.ports = (0..cards)
+        .map(|at| Port::new(&format!("mlx5_{at}"), 1, 200))
+        .collect();
+    node
+}
+
+#[test]
+fn equally_near_cards_go_by_the_gpus_place_on_the_node() {
+    for (gpus, cards, held, tasks, words, expected) in [
+        (4, 4, "2,3", 2, "per-task,nic", "mlx5_2 mlx5_3"),
+        (4, 4, "1,3", 2, "repair,nic", "mlx5_1 mlx5_3"),
+        (4, 4, "3", 1, "repair,nic", "mlx5_3"),
+        (4, 4, "0,2", 1, "repair,nic", "mlx5_0:mlx5_2"),
+        (4, 2, "1,2", 2, "by-rank,nic", "mlx5_1 mlx5_0"),
+        // Tasks that share a GPU take turns among its cards, and leave those of other GPUs.
+        (2, 4, "1", 3, "per-task,nic", "mlx5_1 mlx5_3 mlx5_1"),
+        (2, 4, "1", 3, "repair,nic", "mlx5_1 mlx5_3 mlx5_1"),
+    ] {
+        let (node, step) = (node(gpus, cards), step(held, tasks));
+        let card = |rank| {
+            mapped(&node, &step, words, &task(&node, &step, rank, ""))
+                .get("MV2_IBA_HCA")
+                .unwrap()
+                .to_owned()
+        };
+        assert_eq!(
+            (0..tasks).map(card).collect::<Vec<_>>().join(" "),
+            expected,
+            "{words} on {held}"
+        );
+    }
+}
+
+#[test]
+fn both_of_mvapichs_variables_are_set_unless_the_user_set_either() {
+    let (node, step) = (node(2, 2), step("1", 1));
+    for (variables, expected) in [
+        (
+            "",
+            "UCX_NET_DEVICES=mlx5_1:1 MV2_IBA_HCA=mlx5_1 MVP_IBA_HCA=mlx5_1",
+        ),
+        (
+            "MV2_IBA_HCA=mine",
+            "UCX_NET_DEVICES=mlx5_1:1 MV2_IBA_HCA=mine MVP_IBA_HCA",
+        ),
+        ("MVP_IBA_HCA=mine", "MV2_IBA_HCA MVP_IBA_HCA=mine"),
+        (
+            "UCX_NET_DEVICES=mine",
+            "UCX_NET_DEVICES=mine MVP_IBA_HCA=mlx5_1",
+        ),
+    ] {
+        assert_has(
+            &mapped(&node, &step, "nic", &task(&node, &step, 0, variables)),
+            expected,
+        );
+    }
+}
+
+#[test]
+fn a_port_that_ucx_cannot_drive_is_never_named() {
+    let (mut node, step) = (node(2, 2), step("0", 1));
+    let task = task(&node, &step, 0, "");
+    (
+        node.ports[0].foreign_transport,
+        node.ports[0].infiniband,
+        node.ports[0].rate,
+    ) = (true, false, 400);
+    assert_has(
+        &mapped(&node, &step, "nic", &task),
+        "UCX_NET_DEVICES=mlx5_1:1",
+    );
+    node.ports.truncate(1);
+    assert_has(
+        &mapped(&node, &step, "nic", &task),
+        "UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA",
+    );
+    assert!(warnings(&node, &step, "nic", &task).contains("no active port"));
+}

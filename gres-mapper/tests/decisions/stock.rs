@@ -1,0 +1,115 @@
+//! The model of stock Slurm, against what the real one writes. The lab compares them too.
+
+use gres_mapper::slurm::stock;
+use gres_mapper::{Task, examples};
+
+use crate::scene::step;
+
+/// Each task's `CUDA_VISIBLE_DEVICES`, `SLURM_STEP_GPUS` and number of openable GPUs, on GPUs 1, 2, 3 and 7.
+/// The first task is on the socket of GPU 7, and the others on that of the rest.
+fn started(setting: &str, tasks: usize, binding: Option<&str>) -> String {
+    let mut node = examples::node("reversed8").unwrap();
+    node.constrained = !setting.contains("unconstrained");
+    if setting.contains("uuid") {
+        (0..8).for_each(|at| node.gres[at].uuid = Some(format!("U{at}")));
+    }
+    let mut step = step("1-3,7", tasks);
+    step.sharing = Some(setting.contains("sharing"));
+    step.slurm = setting.split(' ').find_map(|word| word.parse().ok());
+    step.cpus = (0..tasks)
+        .map(|rank| if rank == 0 { "24-30" } else { "0-5" }.parse().unwrap())
+        .collect();
+    let describe = |task: &Task| {
+        let [list, indices] =
+            ["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS"].map(|name| task.env.get(name).unwrap());
+        format!("{list}/{indices}/{}", task.open.len())
+    };
+    match stock::tasks(&node, &step, binding) {
+        Ok(tasks) => tasks.iter().map(describe).collect::<Vec<_>>().join(" "),
+        Err(error) => error.to_string(),
+    }
+}
+
+#[test]
+fn what_slurm_writes_for_each_binding() {
+    for (setting, tasks, binding, expected) in [
+        ("", 2, None, "0,1,2,3/1,2,3,7/4 0,1,2,3/1,2,3,7/4"),
+        ("sharing", 1, None, "0,1,2,3/1,2,3,7/4"),
+        ("", 2, Some("NONE"), "1,2,3/2,3,7/4 1,2,3/2,3,7/4"),
+        ("", 1, Some("none"), "0,1,2,3/1,2,3,7/4"),
+        ("25.11", 1, Some("none"), "1,2,3/2,3,7/4"),
+        (
+            "uuid",
+            2,
+            Some("none"),
+            "U1,U2,U3,U7/1,2,3,7/4 U1,U2,U3,U7/1,2,3,7/4",
+        ),
+        ("", 2, Some("closest"), "0/1/1 0,1,2/1,2,3/3"),
+        ("", 2, Some("mask_gpu:0x9,0x2"), "0,1/1,2/2 0/1/1"),
+        ("unconstrained", 2, Some("closest"), "7/7/8 1,2,3/1,2,3/8"),
+        (
+            "unconstrained",
+            4,
+            Some("single:2"),
+            "7/7/8 1/1/8 1/1/8 2/2/8",
+        ),
+        (
+            "unconstrained",
+            6,
+            Some("single:1"),
+            "7/7/8 1/1/8 2/2/8 3/3/8 1/1/8 2/2/8",
+        ),
+        (
+            "unconstrained",
+            2,
+            Some("per_task:2"),
+            "1,7/1,7/8 2,3/2,3/8",
+        ),
+        ("unconstrained", 2, Some("map_gpu:3,0"), "3/3/8 1/1/8"),
+        ("sharing", 2, Some("map_gpu:3,0"), "3/3/4 0/0/4"),
+        ("sharing 24.05.1", 2, Some("per_task:1"), "7/7/4 1/1/4"),
+        ("sharing uuid", 2, Some("per_task:1"), "U7/7/4 U1/1/4"),
+        (
+            "",
+            3,
+            Some("per_task:2"),
+            "3 tasks cannot have 2 of 4 GPUs each; ask for fewer",
+        ),
+    ] {
+        assert_eq!(
+            started(setting, tasks, binding),
+            expected,
+            "{setting} {binding:?}"
+        );
+    }
+    assert!(
+        ["nearest", "map_gpu:x"]
+            .iter()
+            .all(|form| started("", 2, Some(form)).contains("is not none, closest"))
+    );
+}
+
+#[test]
+fn the_example_nodes_are_laid_out_as_published() {
+    assert_eq!(examples::names().filter_map(examples::node).count(), 7);
+    let dgx = examples::node("dgx-a100").unwrap();
+    assert_eq!(dgx.gpus[2].pci.to_string(), "0000:47:00.0");
+    assert_eq!(
+        [&dgx.gpus[4].locality.cpus, &dgx.gres[4].cpus].map(ToString::to_string),
+        ["112-127", "64-127"]
+    );
+    assert_eq!(dgx.domains[5].distances, [32, 32, 32, 32, 12, 10, 12, 12]);
+    let files = ["reversed8", "gh200", "lumi-g"]
+        .map(|name| examples::node(name).unwrap().gpus[1].file().to_string());
+    assert_eq!(
+        files,
+        ["/dev/nvidia2", "/dev/nvidia1", "/dev/dri/renderD129"]
+    );
+    assert_eq!(
+        (
+            dgx.gpus[0].tiles,
+            examples::node("aurora").unwrap().gpus[0].tiles
+        ),
+        (1, 2)
+    );
+}

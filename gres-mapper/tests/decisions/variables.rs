@@ -1,0 +1,301 @@
+//! Which variables a mapping writes, and which it must leave to Slurm, the user and the task's script.
+
+use crate::scene::{assert_has, mapped, node_of, step, task, two_models, warnings};
+use gres_mapper::{DeviceFile, DeviceMinor, Gres, Node, Selector, StepKind, Vendor};
+
+const AMD_PAIR: &str = "ROCR_VISIBLE_DEVICES=0,1 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
+const PAIR: &str = "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
+
+/// Maps the second of two tasks on GPUs 1 and 3, for each row of words, variables and what it then has.
+#[track_caller]
+fn check(node: &Node, from_slurm: &str, rows: &[(&str, &str, &str)]) {
+    let step = step("1,3", 2);
+    for (words, variables, expected) in rows {
+        println!("{words} with {variables}");
+        assert_has(
+            &mapped(
+                node,
+                &step,
+                words,
+                &task(node, &step, 1, &format!("{variables} {from_slurm}")),
+            ),
+            expected,
+        );
+    }
+}
+
+#[test]
+fn hips_variable_is_never_added_and_only_a_typed_flag_rewrites_it() {
+    let users = "HIP_VISIBLE_DEVICES=1";
+    let rows = [
+        ("repair", "", "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES=0,1"),
+        ("default=repair", "", "HIP_VISIBLE_DEVICES"),
+        (
+            "per-task",
+            "",
+            "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=0",
+        ),
+        ("repair", users, "HIP_VISIBLE_DEVICES=0,1"),
+        (
+            "per-task",
+            users,
+            "HIP_VISIBLE_DEVICES=0 ROCR_VISIBLE_DEVICES=1",
+        ),
+        (
+            "default=repair",
+            users,
+            "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1 GPU_REMAP_PCI_IDS",
+        ),
+        (
+            "default=per-task",
+            users,
+            "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1",
+        ),
+    ];
+    check(&node_of(Vendor::Amd, 4), AMD_PAIR, &rows);
+}
+
+#[test]
+fn where_slurm_selects_amd_gpus_by_cudas_variable_no_other_is_put_above_it() {
+    let mut node = node_of(Vendor::Amd, 4);
+    node.selectors = vec![Selector::Cuda];
+    check(
+        &node,
+        PAIR,
+        &[(
+            "per-task",
+            "",
+            "CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES HIP_VISIBLE_DEVICES",
+        )],
+    );
+}
+
+#[test]
+fn a_container_gets_a_copy_only_if_the_user_asked_and_it_would_have_other_gpus() {
+    let none = "APPTAINERENV_CUDA_VISIBLE_DEVICES SINGULARITYENV_CUDA_VISIBLE_DEVICES APPTAINERENV_CUDA_DEVICE_ORDER";
+    let own = "APPTAINERENV_CUDA_VISIBLE_DEVICES=1 SINGULARITYENV_CUDA_VISIBLE_DEVICES=1";
+    let rows = [
+        ("repair", "", none),
+        ("default=repair", "", none),
+        (
+            "default=per-task,local-rank",
+            "",
+            "APPTAINERENV_CUDA_VISIBLE_DEVICES APPTAINERENV_LOCAL_RANK",
+        ),
+        (
+            "by-rank,local-rank",
+            "",
+            "APPTAINERENV_CUDA_VISIBLE_DEVICES APPTAINERENV_LOCAL_RANK=1",
+        ),
+        ("per-task", "", own),
+        (
+            "per-task",
+            "",
+            "APPTAINERENV_CUDA_DEVICE_ORDER=PCI_BUS_ID APPTAINERENV_GPU_DEVICE_ORDINAL",
+        ),
+        ("per-task", "APPTAINERENV_CUDA_VISIBLE_DEVICES=0,1", own),
+        (
+            "repair",
+            "APPTAINERENV_CUDA_VISIBLE_DEVICES=0",
+            "APPTAINERENV_CUDA_VISIBLE_DEVICES=0",
+        ),
+        (
+            "per-task,local-rank",
+            "APPTAINERENV_LOCAL_RANK=7",
+            "LOCAL_RANK=0 APPTAINERENV_LOCAL_RANK=7",
+        ),
+    ];
+    check(&Node::uniform(4), PAIR, &rows);
+    let only_rocms = "APPTAINERENV_ROCR_VISIBLE_DEVICES=1 APPTAINERENV_CUDA_VISIBLE_DEVICES";
+    check(
+        &node_of(Vendor::Amd, 4),
+        AMD_PAIR,
+        &[("per-task", "", only_rocms)],
+    );
+    let hierarchy =
+        "APPTAINERENV_ZE_AFFINITY_MASK=1 APPTAINERENV_ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE";
+    check(
+        &node_of(Vendor::Intel, 4),
+        "",
+        &[("per-task", "ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", hierarchy)],
+    );
+}
+
+#[test]
+fn repair_keeps_the_order_of_two_models() {
+    let (node, step) = (two_models(), step("0-3", 2));
+    let task = task(
+        &node,
+        &step,
+        1,
+        "CUDA_VISIBLE_DEVICES=0,1,2,3 SLURM_STEP_GPUS=0,1,2,3",
+    );
+    for (words, expected) in [
+        (
+            "default=repair",
+            "CUDA_DEVICE_ORDER GPU_REMAP_PCI_IDS CUDA_VISIBLE_DEVICES=0,1,2,3",
+        ),
+        ("default=repair,nic", "CUDA_DEVICE_ORDER"),
+        ("repair", "CUDA_DEVICE_ORDER"),
+        ("repair,nic", "CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        (
+            "by-rank",
+            "CUDA_DEVICE_ORDER=PCI_BUS_ID APPTAINERENV_CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        ),
+        (
+            "default=per-task",
+            "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=2,3",
+        ),
+    ] {
+        assert_has(&mapped(&node, &step, words, &task), expected);
+    }
+}
+
+#[test]
+fn beside_a_display_gpu_of_another_model_a_default_acts_only_if_slurm_lost_a_gpu() {
+    let mut node = Node::uniform(5);
+    node.gpus[0].model = "T400".to_owned();
+    node.gres.remove(0);
+    let lost_one = "SLURMD_TRES_BIND=gres/gpu:none CUDA_VISIBLE_DEVICES=1 SLURM_STEP_GPUS=3";
+    let rows = [
+        (
+            "default=repair",
+            PAIR,
+            "CUDA_VISIBLE_DEVICES=0,1 CUDA_DEVICE_ORDER",
+        ),
+        (
+            "default=repair",
+            lost_one,
+            "CUDA_VISIBLE_DEVICES=1,2 CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        ),
+        (
+            "repair",
+            PAIR,
+            "CUDA_VISIBLE_DEVICES=1,2 CUDA_DEVICE_ORDER=PCI_BUS_ID",
+        ),
+    ];
+    check(&node, "", &rows);
+}
+
+#[test]
+fn a_default_neither_changes_nor_adds_a_variable_that_slurm_does_not_set() {
+    let mut node = Node::uniform(4);
+    node.selectors.clear();
+    let users = "CUDA_VISIBLE_DEVICES=1";
+    let rows = [
+        (
+            "default=repair",
+            users,
+            "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER GPU_REMAP_PCI_IDS",
+        ),
+        ("default=by-rank", users, "CUDA_VISIBLE_DEVICES=1"),
+        (
+            "default=repair",
+            "ROCR_VISIBLE_DEVICES=1",
+            "ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES",
+        ),
+        ("default=per-task", "", "CUDA_VISIBLE_DEVICES=1"),
+        ("repair", users, "CUDA_VISIBLE_DEVICES=0,1"),
+    ];
+    check(&node, "SLURM_STEP_GPUS=1,3", &rows);
+    node.constrained = false;
+    check(
+        &node,
+        "",
+        &[
+            ("default=repair", "", "CUDA_VISIBLE_DEVICES"),
+            ("repair", "", "CUDA_VISIBLE_DEVICES=1,3"),
+        ],
+    );
+}
+
+#[test]
+fn a_users_list_that_looks_like_slurms_is_told_apart_in_a_bound_task() {
+    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
+    step.sharing = Some(true);
+    let bound = "SLURMD_TRES_BIND=gres/gpu:per_task:1 SLURM_STEP_GPUS=1 CUDA_VISIBLE_DEVICES=0,1";
+    assert_has(
+        &mapped(
+            &node,
+            &step,
+            "default=repair",
+            &task(&node, &step, 1, bound),
+        ),
+        "CUDA_VISIBLE_DEVICES=0,1",
+    );
+}
+
+#[test]
+fn uuids_stay_in_slurms_order() {
+    let mut node = Node::uniform(4);
+    node.gres.reverse();
+    for (at, gpu) in node.gpus.iter_mut().enumerate() {
+        gpu.uuid = Some(format!("GPU-{at}"));
+        node.gres[3 - at].uuid = gpu.uuid.clone();
+    }
+    check(
+        &node,
+        "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0",
+        &[("default=repair", "", "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0")],
+    );
+}
+
+#[test]
+fn two_mig_instances_of_one_gpu_are_told_apart_in_a_container() {
+    let mut node = Node::uniform(1);
+    let instance = |number: u32| {
+        let mut gres = Gres::new(vec![
+            DeviceFile::Nvidia(DeviceMinor(0)),
+            DeviceFile::Capability(DeviceMinor(number)),
+        ]);
+        gres.uuid = Some(format!("MIG-{number}"));
+        gres
+    };
+    node.gres = (0..4).map(instance).collect();
+    let rows = [
+        ("per-task", "", "APPTAINERENV_CUDA_VISIBLE_DEVICES=MIG-3"),
+        (
+            "repair",
+            "",
+            "CUDA_VISIBLE_DEVICES=MIG-1,MIG-3 APPTAINERENV_CUDA_VISIBLE_DEVICES",
+        ),
+    ];
+    check(&node, "", &rows);
+}
+
+#[test]
+fn a_render_node_that_the_user_cannot_open_does_not_cost_the_nvidia_gpu_beside_it() {
+    let (mut node, step) = (Node::uniform(2), step("0,1", 2));
+    let task = task(&node, &step, 0, "");
+    for (minor, gres) in (128..).zip(&mut node.gres) {
+        gres.files.push(DeviceFile::Render(DeviceMinor(minor)));
+    }
+    assert_eq!(step.verify(&node, &task.open), Ok(()));
+    assert_has(
+        &mapped(&node, &step, "repair", &task),
+        "CUDA_VISIBLE_DEVICES=0,1",
+    );
+}
+
+#[test]
+fn tasks_that_get_fewer_gpus_than_they_asked_for_are_told() {
+    let (node, mut step) = (Node::uniform(4), step("0,1", 2));
+    step.gpus_per_task = Some(2);
+    assert!(
+        warnings(&node, &step, "per-task", &task(&node, &step, 0, "")).contains("some get fewer")
+    );
+    assert_eq!(
+        warnings(&node, &step, "repair", &task(&node, &step, 0, "")),
+        ""
+    );
+
+    step.gpus = "0-3".parse().unwrap();
+    let mut confined = task(&node, &step, 0, "SLURMD_TRES_BIND=gres/gpu:per_task:1");
+    confined.open.truncate(1);
+    assert!(
+        warnings(&node, &step, "default=repair", &confined)
+            .ends_with("gives 1; add --gpu-bind=per_task:2")
+    );
+    step.kind = StepKind::Launcher;
+    assert_eq!(warnings(&node, &step, "default=repair", &confined), "");
+}

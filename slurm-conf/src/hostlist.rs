@@ -1,0 +1,150 @@
+//! Slurm's bracket lists: `gpu[01-16,20],login1` and `/dev/nvidia[0,2-3]`.
+
+use gres_mapper::slurm::MAX_GRES;
+use gres_mapper::text::printable;
+use gres_mapper::{Error, ErrorKind};
+
+/// Numbers from `first` to `last`, padded with zeros to `width`.
+struct Span {
+    first: u64,
+    last: u64,
+    width: usize,
+}
+
+enum Part<'a> {
+    Text(&'a str),
+    Numbers(Vec<Span>),
+}
+
+/// Calls `visit` with the parts of each item. Commas and blanks separate them.
+fn each_item(list: &str, mut visit: impl FnMut(&[Part]) -> Result<(), Error>) -> Result<(), Error> {
+    let refusal = || {
+        Error::new(
+            ErrorKind::Configuration,
+            format!("'{}' is not a list such as name[0-3,7]", printable(list)),
+        )
+    };
+    let span = |text: &str| {
+        let number = |digits: &str| {
+            digits
+                .parse()
+                .ok()
+                .filter(|_| digits.len() <= 20 && !digits.starts_with('+'))
+        };
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(Span {
+            first: number(first)?,
+            last: number(last)?,
+            width: first.len(),
+        })
+        .filter(|span| span.first <= span.last)
+    };
+    let (mut rest, mut parts) = (list, Vec::new());
+    loop {
+        let (text, after) =
+            rest.split_at(rest.find(['[', ']', ',', ' ', '\t']).unwrap_or(rest.len()));
+        parts.extend((!text.is_empty()).then_some(Part::Text(text)));
+        if parts.len() > 32 || after.starts_with(']') {
+            return Err(refusal());
+        }
+        if let Some(after) = after.strip_prefix('[') {
+            let (inside, after) = after.split_once(']').ok_or_else(refusal)?;
+            parts.push(Part::Numbers(
+                inside
+                    .split(',')
+                    .map(span)
+                    .collect::<Option<_>>()
+                    .ok_or_else(refusal)?,
+            ));
+            rest = after;
+            continue;
+        }
+        if !parts.is_empty() {
+            visit(&std::mem::take(&mut parts))?;
+        }
+        match after.strip_prefix([',', ' ', '\t']) {
+            Some(after) => rest = after,
+            None => return Ok(()),
+        }
+    }
+}
+
+/// Whether `name` is in the list, which is never expanded.
+pub fn matches(list: &str, name: &str) -> Result<bool, Error> {
+    let mut found = false;
+    each_item(list, |parts| {
+        // What may be left of the name after each part.
+        let mut rests = vec![name];
+        for part in parts {
+            rests = rests.iter().flat_map(|rest| after(part, rest)).collect();
+            rests.sort_by_key(|rest| rest.len());
+            rests.dedup();
+        }
+        found |= rests.contains(&"");
+        Ok(())
+    })?;
+    Ok(found)
+}
+
+fn after<'a>(part: &Part, name: &'a str) -> Vec<&'a str> {
+    match part {
+        Part::Text(text) => name.strip_prefix(text).into_iter().collect(),
+        Part::Numbers(spans) => {
+            let spells = |digits: &str, span: &Span| {
+                let padded = digits.len() == span.width
+                    || (digits.len() > span.width && !digits.starts_with('0'));
+                padded
+                    && digits
+                        .parse()
+                        .is_ok_and(|number| (span.first..=span.last).contains(&number))
+            };
+            let lengths = 1..=name.bytes().take_while(u8::is_ascii_digit).count().min(20);
+            lengths
+                .filter(|&n| spans.iter().any(|span| spells(&name[..n], span)))
+                .map(|n| &name[n..])
+                .collect()
+        }
+    }
+}
+
+/// The names in a list of device files, in order.
+pub fn expand(list: &str) -> Result<Vec<String>, Error> {
+    const LONGEST: usize = 4096;
+    let too_many = || {
+        Error::new(
+            ErrorKind::Configuration,
+            format!(
+                "'{}' names over {MAX_GRES} files, or too long a path; shorten it",
+                printable(list)
+            ),
+        )
+    };
+    let mut names: Vec<String> = Vec::new();
+    each_item(list, |parts| {
+        let mut stems = vec![String::new()];
+        for part in parts {
+            let endings: Vec<String> = match part {
+                Part::Text(text) => vec![(*text).to_owned()],
+                Part::Numbers(spans) => (spans.iter())
+                    .flat_map(|span| {
+                        (span.first..=span.last)
+                            .map(|number| format!("{number:0width$}", width = span.width))
+                    })
+                    .take(MAX_GRES as usize + 1)
+                    .collect(),
+            };
+            if names.len() + stems.len() * endings.len() > MAX_GRES as usize
+                || stems[0].len() + endings[0].len() > LONGEST
+            {
+                return Err(too_many());
+            }
+            stems = stems
+                .iter()
+                .flat_map(|stem| endings.iter().map(move |ending| format!("{stem}{ending}")))
+                .collect();
+        }
+        names.append(&mut stems);
+        Ok(())
+    })?;
+    Ok(names)
+}

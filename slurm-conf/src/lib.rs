@@ -1,0 +1,18 @@
+//! Slurm's configuration files, as far as they bear on GPUs. The caller supplies their text.
+//!
+//! It serves the plugin and the command, and may change in any release.
+
+#![forbid(unsafe_code)]
+#![warn(missing_docs)]
+
+mod gres;
+mod hostlist;
+mod order;
+mod slurm;
+mod syntax;
+
+pub use gres::{AutoDetect, GresConf, GresLine};
+pub use hostlist::{expand, matches};
+pub use order::{Detected, Managed, managed_gpus};
+pub use slurm::{SlurmConf, constrains_devices};
+pub use syntax::{Load, MAX_CONF_BYTES};

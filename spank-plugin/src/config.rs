@@ -1,0 +1,80 @@
+//! What was asked: the site's arguments in `plugstack.conf`, and the user's `--gpu-remap`.
+
+use std::sync::{Mutex, PoisonError};
+
+use gres_mapper::slurm::SiteArgument;
+use gres_mapper::text::printable;
+use gres_mapper::{Error, Mode, Request};
+
+/// The last use of the flag.
+static FLAG: Mutex<Option<Result<Request, Error>>> = Mutex::new(None);
+
+/// Takes one use of the flag, inherited or typed, and says whether Slurm may go on.
+pub(crate) fn accept_flag(words: &str, on_node: bool) -> bool {
+    let request = words.parse::<Request>();
+    if let (Err(error), false) = (&request, on_node) {
+        log::error!("{error}");
+        return false;
+    }
+    *FLAG.lock().unwrap_or_else(PoisonError::into_inner) = Some(request);
+    true
+}
+
+#[derive(Default)]
+pub(crate) struct Config<'a> {
+    default: Option<Request>,
+    flag: Option<Result<Request, Error>>,
+    pub gres_conf: Option<&'a str>,
+    /// Arguments that were passed over.
+    pub complaints: Vec<String>,
+    /// Stay away from Slurm's private interfaces, as on a release newer than we know.
+    pub public_only: bool,
+    #[cfg(feature = "fault-injection")]
+    panic: Option<&'a str>,
+}
+
+impl<'a> Config<'a> {
+    pub fn new(arguments: &'a [String]) -> Self {
+        let mut config = Self {
+            flag: FLAG.lock().unwrap_or_else(PoisonError::into_inner).clone(),
+            ..Self::default()
+        };
+        for argument in arguments {
+            match SiteArgument::parse(argument) {
+                Ok(SiteArgument::Default(request)) => config.default = Some(request),
+                Ok(SiteArgument::GresConf(path)) => config.gres_conf = Some(path),
+                #[cfg(feature = "fault-injection")]
+                Err(_) if argument.starts_with("panic=") => {
+                    config.panic = argument.strip_prefix("panic=")
+                }
+                #[cfg(feature = "fault-injection")]
+                Err(_) if argument == "private=off" => config.public_only = true,
+                Err(error) => config.complaints.push(format!(
+                    "plugstack.conf: ignoring '{}': {error}",
+                    printable(argument)
+                )),
+            }
+        }
+        config
+    }
+
+    /// The request in force, or `None` if the step is to be left alone.
+    pub fn request(&self) -> Option<Request> {
+        let flag = self.flag.clone().map(Result::unwrap_or_default);
+        flag.or(self.default)
+            .filter(|request| request.mode != Mode::Off)
+    }
+
+    /// Fails if words reached the node that `srun` would have refused.
+    pub fn check_flag(&self) -> Result<(), Error> {
+        self.flag.clone().transpose().map(drop)
+    }
+
+    #[cfg(feature = "fault-injection")]
+    pub fn panic_if_told(&self, hook: crate::Hook, context: slurm_spank::Context) {
+        assert!(
+            self.panic != Some(&format!("{context:?}{hook:?}")),
+            "forced by plugstack.conf"
+        );
+    }
+}

@@ -1,0 +1,42 @@
+//! The job's environment, which is the user's and untrusted.
+
+use gres_mapper::slurm::is_relevant;
+use gres_mapper::{Change, Environment, Error, ErrorKind};
+use slurm_spank::SpankHandle;
+
+/// The variables that the mapper cares for, as they stand.
+pub(super) fn read(spank: &SpankHandle) -> Environment {
+    let entries = spank.job_env_os().unwrap_or_default();
+    let pairs = entries.iter().filter_map(|entry| {
+        let bytes = entry.as_encoded_bytes();
+        let equals = bytes.iter().position(|byte| *byte == b'=')?;
+        let name = std::str::from_utf8(&bytes[..equals]).ok()?;
+        is_relevant(name).then(|| (name, String::from_utf8_lossy(&bytes[equals + 1..])))
+    });
+    pairs.collect()
+}
+
+/// Makes all the changes to the environment `before`, or none.
+pub(super) fn apply(
+    spank: &SpankHandle,
+    before: &Environment,
+    changes: &[Change],
+) -> Result<(), Error> {
+    let write = |name: &str, value: Option<&str>| match value {
+        Some(value) => spank.setenv(name, value, true),
+        None => spank.unsetenv(name),
+    };
+    for (made, change) in changes.iter().enumerate() {
+        if let Err(error) = write(&change.name, change.value.as_deref()) {
+            for earlier in &changes[..made] {
+                let _ = write(&earlier.name, before.get(&earlier.name));
+            }
+            let message = format!(
+                "cannot set {}: {error}; use a smaller environment",
+                change.name
+            );
+            return Err(Error::new(ErrorKind::Internal, message));
+        }
+    }
+    Ok(())
+}

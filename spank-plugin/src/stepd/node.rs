@@ -1,0 +1,81 @@
+//! The node as this step's Slurm sees it.
+
+use gres_mapper::slurm::{adopt_slurm_names, verify_own_are_open};
+use gres_mapper::{DeviceFile, Error, ErrorKind, Gpu, Gres, Node, Request, Step};
+use node_probe::Probe;
+
+use crate::config::Config;
+use crate::ffi::{self, SlurmDevice};
+
+/// Reads the node, and checks that the step can open the devices that Slurm's list gives it.
+pub(crate) fn read(config: &Config, request: Request, step: &Step) -> Result<Node, Error> {
+    let probe = Probe::default();
+    let own_list = if config.public_only {
+        None
+    } else {
+        ffi::slurm_devices()
+    };
+    let mut node = match (own_list, config.gres_conf) {
+        (None, _) => from_files(&probe, config, probe.gpus_in_reach(|_| true)?)?,
+        (Some((devices, constrained)), None) => from_own_list(&probe, &devices, constrained, step)?,
+        (Some((devices, constrained)), Some(path)) => {
+            let node = from_own_list(&probe, &devices, constrained, step)?;
+            // With AutoDetect, the whole list depends on every GPU's minor.
+            let gpus = probe.gpus().unwrap_or_else(|_| node.gpus.clone());
+            let listed = from_files(&probe, config, gpus)?.gres;
+            if !listed
+                .iter()
+                .map(|gres| &gres.files)
+                .eq(node.gres.iter().map(|gres| &gres.files))
+            {
+                return Err(Error::new(
+                    ErrorKind::Configuration,
+                    format!(
+                        "{path} does not list the GPUs as slurmd does; \
+                     ask an administrator to correct gres_conf= in plugstack.conf"
+                    ),
+                ));
+            }
+            node
+        }
+    };
+    adopt_slurm_names(&mut node, step);
+    verify_own_are_open(step, &node, &probe.open_files(&node))?;
+    if request.needs_topology() || step.sharing == Some(true) {
+        probe.add_topology(&mut node);
+    }
+    if request.nic {
+        node.ports = probe.ports();
+    }
+    Ok(node)
+}
+
+fn from_own_list(
+    probe: &Probe,
+    devices: &[SlurmDevice],
+    constrained: bool,
+    step: &Step,
+) -> Result<Node, Error> {
+    let mut node = Node::default();
+    node.constrained = constrained;
+    for device in devices {
+        node.gres
+            .resize(node.gres.len().max(device.index + 1), Gres::new(Vec::new()));
+        node.gres[device.index]
+            .files
+            .extend(probe.device_with_number(device.major, device.minor));
+    }
+    // Under cgroup v2 this process can open all the job's GPUs, but the tasks will not.
+    let for_tasks = node.open_with(&step.gpus);
+    let is_managed = |file: DeviceFile| node.gres.iter().any(|gres| gres.files.contains(&file));
+    node.gpus = probe.gpus_in_reach(|file| for_tasks.contains(&file) || !is_managed(file))?;
+    Ok(node)
+}
+
+fn from_files(probe: &Probe, config: &Config, gpus: Vec<Gpu>) -> Result<Node, Error> {
+    // This is slurmstepd's own environment, not the job's.
+    let slurm_conf = probe.slurm_conf(std::env::var("SLURM_CONF").ok().as_deref())?;
+    let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
+    let files = probe.slurm_files(&slurm_conf, config.gres_conf, &name, &gpus)?;
+    Ok(probe.configured(gpus, &files))
+}
