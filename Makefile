@@ -1,7 +1,8 @@
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
-# The Slurm releases that `make test` runs the lab with, and how many subsets of GPUs its sweeps step over.
-RELEASES ?= 24.11 26.05
+# The lab's Slurm releases, and how many subsets of GPUs its sweeps step over.
+RELEASE ?= 24.11
+SECOND_RELEASE ?= 26.05
 EVERY ?= 37
 ifdef SLURM_INCLUDE
 export BINDGEN_EXTRA_CLANG_ARGS = -I$(SLURM_INCLUDE)
@@ -11,15 +12,17 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/release
 PLUGIN = $(LIBDIR)/slurm/gpu_remap.so
 SHARE = $(DESTDIR)$(PREFIX)/share
 PYTHON = target/venv/bin/python
+PYTEST = $(PYTHON) -m pytest --every=$(EVERY)
 
-.PHONY: build install uninstall deb rpm deps demo test lint bench differential fuzz
+.PHONY: build install uninstall deb rpm deps demo test test-second test-all mutants lint bench differential fuzz
 
 build:
 	cargo build --release --workspace --locked
 
-# It builds only what is absent, so that `sudo make install` needs no cargo after `make`.
+# It builds what is absent, or may be for another Slurm than SLURM_INCLUDE's. Otherwise `sudo make install` needs no cargo.
 # install(1) replaces a file and does not write into it, so running steps keep the old plugin.
-install: $(if $(and $(wildcard $(BUILT)/libgpu_remap.so),$(wildcard $(BUILT)/gpu-remap)),,build)
+IS_BUILT = $(and $(wildcard $(BUILT)/libgpu_remap.so),$(wildcard $(BUILT)/gpu-remap))
+install: $(if $(SLURM_INCLUDE),build,$(if $(IS_BUILT),,build))
 	install -D -m 644 $(BUILT)/libgpu_remap.so "$(DESTDIR)$(PLUGIN)"
 	install -D -m 755 $(BUILT)/gpu-remap "$(DESTDIR)$(PREFIX)/bin/gpu-remap"
 	install -d "$(SHARE)/gpu-remap" "$(SHARE)/bash-completion/completions" "$(SHARE)/zsh/site-functions" \
@@ -45,16 +48,29 @@ demo: deps
 	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py
 
 test: deps
-	cargo test --locked --workspace --exclude spank-plugin
-	$(PYTHON) -m pytest --slurm=$(firstword $(RELEASES)) --every=$(EVERY)
-	for release in $(wordlist 2,9,$(RELEASES)); do \
-		$(PYTHON) -m pytest --slurm=$$release --every=$(EVERY) -m 'not any_release' || exit; done
+	cargo test --locked
+	$(PYTEST) --slurm=$(RELEASE) -m 'not slow'
+
+test-second: deps
+	$(PYTEST) --slurm=$(SECOND_RELEASE) -m 'not slow and not any_release'
+
+test-all: deps
+	cargo test --locked -- --include-ignored --skip with_every_number_of_tasks
+	tools/msrv
+	$(PYTEST) --slurm=$(RELEASE)
+	$(PYTEST) --slurm=$(SECOND_RELEASE) -m 'not any_release'
+
+# The sweeps over every subset are left out, since they would run for each mutant.
+SHARD ?= 0/7
+mutants:
+	cargo mutants -p gres-mapper -p slurm-conf --all-features --profile mutants --sharding round-robin --shard $(SHARD) \
+		--output target --jobs 2 -- --tests -- --skip every_subset --skip every_order --skip every_small
 
 lint: deps
 	tools/lint
 
 bench: deps
-	cargo bench --locked -p gres-mapper --bench plan
+	cargo bench --locked --bench plan --bench gres
 	PYTHONPATH=tests/lab:tests $(PYTHON) tests/bench/run.py
 
 differential: deps

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import runtimes
 from judge import load_node, parse_reports
 
@@ -21,6 +22,11 @@ while IFS= read -r -d '' user && IFS= read -r -d '' script; do
   for file in /run/out /run/err; do tr -d '\0' <$file; rm $file; printf '\0'; done
 done
 """
+
+
+def slow(*values):
+    """A case of a test that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def listed(numbers):

@@ -1,7 +1,7 @@
 """Other vendors, MIG, shards, MPS, and the ways of telling Slurm about GPUs."""
 
 import pytest
-from cluster import REPORTED, listed
+from cluster import REPORTED, listed, slow
 from judge import load_node
 
 HELD = [1, 2, 3, 7]
@@ -25,7 +25,7 @@ def assert_right(cluster, held, mode, result):
         assert [report["GPU_REMAP_DEVICE"] for report in result.reports] == [str(rank) for rank in range(len(held))]
 
 
-@pytest.mark.parametrize("node", ["amd8", "mi300", "intel6", "mig6", "typed4"])
+@pytest.mark.parametrize("node", ["amd8", slow("mi300"), "intel6", slow("mig6"), slow("typed4")])
 def test_every_subset_in_every_mode(lab, subsets, node):
     cluster = lab(node)
     for held in subsets(len(cluster.node["slurm_minors"])):

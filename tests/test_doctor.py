@@ -142,6 +142,7 @@ def intel_mpi(as_root):
     return prefix
 
 
+@pytest.mark.slow
 def test_the_report_of_intel_mpi_without_ucx(lab, build, intel_mpi):
     real = prepare_with_programs(build.release) / LIBRARIES
     ucx = [

@@ -1,7 +1,7 @@
 """`gpu-remap exec` gives the plugin's GPUs without the plugin."""
 
 import pytest
-from cluster import REPORTED
+from cluster import REPORTED, slow
 
 HELD = [1, 2, 3, 7]
 EACH = [[1], [2], [3], [7]]
@@ -10,11 +10,8 @@ OURS = "GPU_REMAP_DEVICE GPU_REMAP_PCI_IDS GPU_REMAP_UUIDS LOCAL_RANK UCX_NET_DE
 
 @pytest.mark.parametrize(
     ("node", "constrain"),
-    [
-        (node, "yes")
-        for node in ("reversed8", "misordered8", "display5", "crossed8", "shards8", "amd8", "intel6", "mig6", "typed4")
-    ]
-    + [("crossed8", "no")],
+    [("misordered8", "yes"), ("mig6", "yes"), ("crossed8", "no")]
+    + [slow(node, "yes") for node in ("reversed8", "display5", "crossed8", "shards8", "amd8", "intel6", "typed4")],
 )
 def test_it_matches_the_plugin_in_every_mode(lab, subsets, node, constrain):
     cluster = lab(node, constrain=constrain)

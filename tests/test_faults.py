@@ -1,7 +1,7 @@
 """Whatever breaks, Slurm's environment stays whole, the user is told once, and the node takes jobs afterwards."""
 
 import pytest
-from cluster import PLUGIN, REPORTED
+from cluster import PLUGIN, REPORTED, slow
 
 HELD = [1, 2, 3, 7]
 JOB = "-n4 --gpus-per-task=1 --gpu-bind=none"
@@ -109,7 +109,7 @@ FORGERIES = [
 ]
 
 
-@pytest.mark.parametrize("constrain", ["yes", "no"])
+@pytest.mark.parametrize("constrain", [slow("yes"), "no"])
 def test_forged_variables_win_no_other_gpu(lab, constrain):
     cluster = lab("crossed8", constrain=constrain)
     cluster.leave_free(HELD)

@@ -112,6 +112,7 @@ def apptainer(as_root):
 
 
 @pytest.mark.any_release
+@pytest.mark.slow
 def test_the_mapping_survives_apptainers_cleanenv(lab, apptainer):
     cluster = lab(programs=True, bind=apptainer)
     cluster.leave_free(HELD)
@@ -123,6 +124,7 @@ def test_the_mapping_survives_apptainers_cleanenv(lab, apptainer):
 
 
 @pytest.mark.any_release
+@pytest.mark.slow
 def test_a_copy_beats_the_plain_variable_as_the_judge_has_it_so_repair_makes_none(lab, apptainer):
     cluster = lab(programs=True, bind=apptainer, plugin="default=repair")
     contained = f"{apptainer}/bin/apptainer -s exec /srv/image printenv CUDA_VISIBLE_DEVICES"

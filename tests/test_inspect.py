@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from cluster import REPORTED, listed
+from cluster import REPORTED, listed, slow
 
 HELD = [1, 2, 3, 7]
 
@@ -81,7 +81,7 @@ def flag_sets(count, constrained):
 
 
 @pytest.mark.parametrize(
-    ("node", "constrain"), [("reversed8", "yes"), ("crossed8", "no"), ("display5", "yes"), ("amd8", "yes")]
+    ("node", "constrain"), [("reversed8", "yes"), slow("crossed8", "no"), slow("display5", "yes"), slow("amd8", "yes")]
 )
 def test_explain_predicts_stock_slurm_and_the_plugin(lab, subsets, node, constrain):
     cluster = lab(node, constrain=constrain)

@@ -41,6 +41,7 @@ def test_the_plugin_links_only_the_c_runtime_and_exports_only_its_spank_symbols(
 
 @pytest.mark.any_release
 @pytest.mark.parametrize(("version", "said"), [("0x160508", "found 22.05"), (None, "found none")])
+@pytest.mark.slow
 def test_old_or_missing_headers_fail_the_build_with_one_sentence(as_root, tmp_path, version, said):
     (tmp_path / "slurm").mkdir()
     (tmp_path / "slurm/slurm.h").touch()
@@ -54,6 +55,7 @@ def test_old_or_missing_headers_fail_the_build_with_one_sentence(as_root, tmp_pa
 
 
 @pytest.mark.any_release
+@pytest.mark.slow
 def test_make_install_honours_prefix_and_destdir(make, tmp_path):
     make("build")
     make("install", "PREFIX=/opt/site", f"DESTDIR={tmp_path}")
@@ -74,6 +76,17 @@ def test_make_install_honours_prefix_and_destdir(make, tmp_path):
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
 
 
+@pytest.mark.slow
+@pytest.mark.any_release
+def test_make_install_rebuilds_for_another_slurm(make, tmp_path):
+    def installed(release):
+        make("install", f"SLURM_INCLUDE={headers(release)}", f"DESTDIR={tmp_path}")
+        return (tmp_path / "usr/local/lib/slurm/gpu_remap.so").read_bytes()
+
+    assert installed("26.05") != installed("24.11")
+
+
+@pytest.mark.slow
 def test_the_deb_repairs_the_reported_job_and_fits_no_other_slurm(make, lab, build):
     make("deb")
     (package,) = (TARGET / "make/packages").glob(f"*+slurm{build.release}_*.deb")
@@ -91,6 +104,7 @@ def test_the_deb_repairs_the_reported_job_and_fits_no_other_slurm(make, lab, bui
     assert "depends on slurm-wlm-basic-plugins" in other.run("dpkg -i /srv/package.deb", root=True, check=False).err
 
 
+@pytest.mark.slow
 def test_the_rpm_has_every_part_and_names_its_slurm(make, build):
     make("rpm")
     (package,) = (TARGET / "make/packages").glob(f"*.slurm{build.release}.*.rpm")
@@ -105,6 +119,7 @@ def test_the_rpm_has_every_part_and_names_its_slurm(make, build):
 
 
 @pytest.mark.any_release
+@pytest.mark.slow
 def test_the_command_installs_from_git_without_slurms_headers_and_repairs_the_job(lab, tmp_path):
     install = [
         "cargo",

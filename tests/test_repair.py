@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from cluster import LAB, PLUGIN, REPORTED, listed
+from cluster import LAB, PLUGIN, REPORTED, listed, slow
 
 HELD = [1, 2, 3, 7]
 
@@ -24,11 +24,11 @@ def test_the_reported_job_loses_a_gpu_without_the_flag_and_none_with_it(lab, cgr
 @pytest.mark.parametrize(
     ("node", "setting"),
     [
-        ("reversed8", "--cgroup=v1"),
+        slow("reversed8", "--cgroup=v1"),
         ("reversed8", "--cgroup=v2"),
-        ("misordered8", "--nodes=1"),
-        ("display5", "--nodes=1"),
-        ("crossed8", "--constrain=no"),
+        slow("misordered8", "--nodes=1"),
+        slow("display5", "--nodes=1"),
+        slow("crossed8", "--constrain=no"),
     ],
 )
 def test_the_sweep_is_all_right(as_root, build, request, node, setting):

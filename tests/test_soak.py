@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import runtimes
 from judge import parse_reports
 
@@ -21,6 +22,7 @@ LEFT_OVER = (
 )
 
 
+@pytest.mark.slow
 def test_no_two_jobs_share_a_gpu_and_nothing_leaks(lab):
     """The node is unconstrained, so that only the variables keep the jobs apart."""
     cluster, chance = lab("crossed8", constrain="no"), random.Random(7)

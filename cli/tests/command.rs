@@ -66,6 +66,20 @@ fn explain_gives_the_sites_own_map_on_an_example_node() {
 }
 
 #[test]
+fn explain_follows_the_plugins_own_rules() {
+    let unbound = answer("explain -n2 --gpus=4 --gpu-bind=NONE", b"");
+    assert_eq!(unbound["tasks"][0]["remapped"]["gpus"], json!([0, 1, 2, 3]));
+    for (slurm, status) in [("26.05", 0), ("26.11", 1)] {
+        let line = format!("explain --slurm {slurm} -n2 --gpus-per-task=1 --remap by-rank");
+        assert_eq!(
+            run(&line, b"").0,
+            status,
+            "only a checked release has its binding lifted"
+        );
+    }
+}
+
+#[test]
 fn a_snapshot_of_format_1_opens_whole() {
     let line = "explain --snapshot - --allocation 1,7 -n2 --gpus=2 --cpu-bind=map_cpu:1,0 --remap per-task,uuid,nic";
     let environment = &answer(line, FORMAT_1.as_bytes())["tasks"][0]["remapped"]["environment"];

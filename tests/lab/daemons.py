@@ -101,10 +101,10 @@ def start_daemons(options: argparse.Namespace) -> None:
     sh("slurmctld", "-c", *["-f", f"{CONTROLLER_FOLDER}/slurm.conf"] * options.configless)
     for i in range(1, options.nodes + 1):
         start_slurmd(f"n{i}", options)
-    for _ in range(400):
+    for _ in range(1000):
         idle = subprocess.run(["sinfo", "-hN", "-pgpu", "-o%t"], capture_output=True, text=True, check=False)
         if idle.stdout.split() == ["idle"] * options.nodes:
             return
-        time.sleep(0.05)
+        time.sleep(0.02)
     subprocess.run("tail -n 15 /var/log/slurmctld.log /var/log/slurmd-n1.log >&2", shell=True, check=False)
     sys.exit("slurm-lab: the nodes did not come up")

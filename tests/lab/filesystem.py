@@ -13,6 +13,14 @@ def sh(*command: str | Path) -> None:
     subprocess.run([str(word) for word in command], check=True, stdin=subprocess.DEVNULL, stdout=sys.stderr)
 
 
+def sh_quietly(*command: str | Path) -> None:
+    """The same for a command that says much. Its last lines are shown only if it fails."""
+    words = [str(word) for word in command]
+    run = subprocess.run(words, check=False, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if run.returncode != 0:
+        sys.exit(f"{run.stdout[-2000:].decode(errors='replace')}\nslurm-lab: {' '.join(words)} failed")
+
+
 def write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)

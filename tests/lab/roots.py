@@ -8,7 +8,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from filesystem import sh, write
+from filesystem import sh, sh_quietly, write
 
 CACHE = Path(os.environ.get("SLURM_LAB_CACHE", "/var/cache/slurm-lab"))
 SUITES = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
@@ -28,7 +28,8 @@ def prepare(release: str) -> Path:
         keyring = [f"--keyring={prepare('24.11') / KEYRING}"] if suite == "forky" else []
         shutil.rmtree(root, ignore_errors=True)
         root.mkdir(parents=True)
-        sh("debootstrap", "--variant=minbase", f"--include={PACKAGES}", *keyring, suite, root, "", script)
+        print(f"Unpacking Slurm {release} into {root}. This takes a minute, once.", file=sys.stderr)
+        sh_quietly("debootstrap", "--variant=minbase", f"--include={PACKAGES}", *keyring, suite, root, "", script)
         (root / ".ready").touch()
     check_release(root, release)
     return root
@@ -57,8 +58,8 @@ def prepare_with_programs(release: str) -> Path:
         for name in ("etc/hosts", "etc/resolv.conf"):
             shutil.copy(f"/{name}", root / name)
         apt = ["chroot", str(root), "env", "DEBIAN_FRONTEND=noninteractive", "LC_ALL=C", "apt-get", "-qq"]
-        sh(*apt, "update")
-        sh(*apt, "install", "--no-install-recommends", *PROGRAMS)
+        sh_quietly(*apt, "update")
+        sh_quietly(*apt, "install", "--no-install-recommends", *PROGRAMS)
         (root / ".programs").touch()
     check_release(root, release)
     return root

@@ -247,7 +247,7 @@ fn the_batch_scripts_record_is_not_that_of_a_step_whose_number_it_inherited() {
     let (mut env, here) = (in_script.env.clone(), here(""));
     let (step, task) = in_script.as_task(&here).unwrap();
     env.apply(
-        crate::plan(&here.node, &step, Request::default())
+        gres_mapper::plan(&here.node, &step, Request::default())
             .unwrap()
             .map(&task)
             .unwrap()
