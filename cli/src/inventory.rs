@@ -68,13 +68,15 @@ pub struct Inventory {
 
 impl Inventory {
     pub fn new(process: &Process, here: &NodeView) -> Self {
-        let (node, view) = (&here.node, here.view(&process.env));
+        let node = &here.node;
+        let view = here.view(&process.env);
         let due = process
             .slurm
             .as_ref()
             .map(|_| due(process, here))
             .transpose();
-        let (doubt, due) = (due.as_ref().err().cloned(), due.unwrap_or_default());
+        let doubt = due.as_ref().err().cloned();
+        let due = due.unwrap_or_default();
         let mut rows = Vec::new();
         for (ordinal, &device) in view.devices.iter().enumerate() {
             let held = due
@@ -85,7 +87,11 @@ impl Inventory {
             let is_foreign = due
                 .as_ref()
                 .is_some_and(|due| held.is_none() && due.iter().all(|(_, one)| is_known(one)));
-            let index = held.or(device.index(node).filter(|_| process.slurm.is_some()));
+            let index = if process.slurm.is_some() {
+                held.or(device.index(node))
+            } else {
+                None
+            };
             let state = if is_foreign {
                 State::Unallocated
             } else {

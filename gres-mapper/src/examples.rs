@@ -114,7 +114,8 @@ pub fn node(name: &str) -> Option<Node> {
         let minor = DeviceMinor(example.minors.get(at).copied().unwrap_or(counted));
         let mut gpu = Gpu::new(vendor, minor, PciAddress::new(0, u16::from(bus) << 8));
         gpu.tiles = if vendor == Vendor::Intel { 2 } else { 1 };
-        (gpu.locality.numa, gpu.locality.cpus) = (Some(numa), part(numa, domains));
+        gpu.locality.numa = Some(numa);
+        gpu.locality.cpus = part(numa, domains);
         gpu
     };
     let mut node = Node::with_gpus(

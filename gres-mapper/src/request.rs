@@ -119,7 +119,8 @@ impl FromStr for Request {
 }
 
 fn refusal(cause: &str) -> Error {
-    let (modes, options) = (MODES.map(|(word, _)| word).join(", "), OPTIONS.join(", "));
+    let modes = MODES.map(|(word, _)| word).join(", ");
+    let options = OPTIONS.join(", ");
     Error::new(
         ErrorKind::InvalidInput,
         format!("{cause}; use at most one mode ({modes}) and any options ({options})"),
@@ -128,7 +129,8 @@ fn refusal(cause: &str) -> Error {
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mode, mut request) = (self.mode.to_string(), *self);
+        let mode = self.mode.to_string();
+        let mut request = *self;
         let options = OPTIONS
             .into_iter()
             .zip(request.options())

@@ -14,7 +14,8 @@ impl Probe {
     /// AMD's in the order of their KFD nodes, then Intel's in Level Zero's order.
     pub(crate) fn drm_gpus(&self) -> Result<Vec<Gpu>, Error> {
         let (mut amd, denied) = self.kfd_gpus()?;
-        let (mut amd_cards, mut intel) = (Vec::new(), Vec::new());
+        let mut amd_cards = Vec::new();
+        let mut intel = Vec::new();
         for minor in self
             .numbered(DRM, "renderD")
             .map_err(|error| driver_fault(DRM, error))?
@@ -68,7 +69,8 @@ impl Probe {
 
     /// Also says how many the cgroup hid.
     fn kfd_gpus(&self) -> Result<(Vec<Gpu>, usize), Error> {
-        let (mut gpus, mut denied) = (Vec::<Gpu>::new(), 0);
+        let mut gpus = Vec::<Gpu>::new();
+        let mut denied = 0;
         for node in self
             .numbered(KFD, "")
             .map_err(|error| driver_fault(KFD, error))?
@@ -119,10 +121,8 @@ impl Probe {
 
     /// KFD puts a partition's number where the PCI function belongs. A virtual function has a real one.
     fn card_at(&self, domain: u32, location: u16) -> PciAddress {
-        let (stated, card) = (
-            PciAddress::new(domain, location),
-            PciAddress::new(domain, location & !7),
-        );
+        let stated = PciAddress::new(domain, location);
+        let card = PciAddress::new(domain, location & !7);
         if stated == card || self.exists(&format!("/sys/bus/pci/devices/{stated}")) {
             stated
         } else {

@@ -65,7 +65,8 @@ impl Probe {
 
     /// Reads one of the kernel's small files, nearly always in three system calls.
     pub(crate) fn fact(&self, path: &str) -> io::Result<String> {
-        let (path, mut page) = (self.path(path), [0; 2048]);
+        let path = self.path(path);
+        let mut page = [0; 2048];
         match open(&path)?.read(&mut page)? {
             length if length < page.len() => {
                 Ok(String::from_utf8_lossy(page[..length].trim_ascii()).into_owned())

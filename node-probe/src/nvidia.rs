@@ -45,7 +45,8 @@ impl Probe {
         // Minors mostly follow the PCI order, which is that of the names.
         let mut likeliest_first: Vec<(u32, &String)> = (0..).zip(&names).collect();
         likeliest_first.sort_by_key(|(place, _)| !needed.contains(&DeviceMinor(*place)));
-        let (mut gpus, mut unread) = (Vec::new(), Vec::new());
+        let mut gpus = Vec::new();
+        let mut unread = Vec::new();
         let has_all = |gpus: &[Gpu]| {
             needed
                 .iter()
@@ -102,7 +103,10 @@ impl Probe {
 
 /// `None` for a GPU that the driver was told to leave alone.
 fn parse(information: &str) -> Result<Option<Gpu>, &'static str> {
-    let (mut minor, mut pci, mut uuid, mut model) = (None, None, None, "");
+    let mut minor = None;
+    let mut pci = None;
+    let mut uuid = None;
+    let mut model = "";
     for (key, value) in information.lines().filter_map(|line| line.split_once(':')) {
         match (key, value.trim_ascii()) {
             ("GPU Excluded" | "Blacklisted", "Yes") => return Ok(None),
@@ -118,7 +122,8 @@ fn parse(information: &str) -> Result<Option<Gpu>, &'static str> {
         minor.ok_or("no valid Device Minor")?,
         pci.ok_or("no valid Bus Location")?,
     );
-    (gpu.uuid, gpu.model) = (uuid, model.to_owned());
+    gpu.uuid = uuid;
+    gpu.model = model.to_owned();
     Ok(Some(gpu))
 }
 

@@ -83,9 +83,11 @@ impl Probe {
         };
 
         let main = beside(slurm_conf.rsplit('/').next().unwrap_or(slurm_conf));
-        let (mut slurm, mut name) = (SlurmConf::read(&main, name, load)?, name.to_owned());
-        if let Some(alias) = slurm.alias.clone().filter(|_| slurm.gpus.is_none()) {
-            (slurm, name) = (SlurmConf::read(&main, &alias, load)?, alias);
+        let mut slurm = SlurmConf::read(&main, name, load)?;
+        let mut name = name.to_owned();
+        if let (Some(alias), None) = (slurm.alias.clone(), &slurm.gpus) {
+            slurm = SlurmConf::read(&main, &alias, load)?;
+            name = alias;
         }
         let gres_conf = gres_conf
             .map(str::to_owned)
@@ -131,10 +133,10 @@ impl Probe {
                 .gpu_of(&gres)
                 .filter(|gpu| gpu.vendor == Vendor::Nvidia && !gres.is_instance());
             let detects = by_uuid && files.gres.auto_detect != AutoDetect::Off;
-            gres.uuid = managed
-                .uuid
-                .clone()
-                .or(own.filter(|_| detects).and_then(|gpu| gpu.uuid.clone()));
+            gres.uuid = match (&managed.uuid, own) {
+                (None, Some(gpu)) if detects => gpu.uuid.clone(),
+                (uuid, _) => uuid.clone(),
+            };
             gres
         };
         node.gres = files.managed.iter().map(gres).collect();
@@ -152,10 +154,8 @@ impl Probe {
     /// The device that a path in `gres.conf` names, through links such as `/dev/dri/by-path/*`.
     pub fn device_file(&self, path: &str) -> Option<DeviceFile> {
         path.parse().ok().or_else(|| {
-            let (target, root) = (
-                fs::canonicalize(self.path(path)).ok()?,
-                fs::canonicalize(self.path("/")).ok()?,
-            );
+            let target = fs::canonicalize(self.path(path)).ok()?;
+            let root = fs::canonicalize(self.path("/")).ok()?;
             Path::new("/")
                 .join(target.strip_prefix(root).ok()?)
                 .to_str()?

@@ -69,7 +69,9 @@ pub struct GresConf {
 impl GresConf {
     /// Reads `file` for the node called `node`.
     pub fn read(file: &str, node: &str, load: Load<'_>) -> Result<Self, Error> {
-        let (mut lines, mut detect, mut count) = ([Vec::new(), Vec::new()], [None, None], 0);
+        let mut lines = [Vec::new(), Vec::new()];
+        let mut detect = [None, None];
+        let mut count = 0;
         syntax::read(file, load, &mut |line| {
             let fields = Fields::of(line)?;
             let nodes = fields.get("NodeName");
@@ -81,8 +83,8 @@ impl GresConf {
             }
             let scope = usize::from(nodes.is_some());
             // After Name= and without NodeName=, Slurm ignores it.
-            if let Some(method) = fields.get("AutoDetect").filter(|_| fields.first != "Name") {
-                detect[scope] = Some(auto_detect(method));
+            if fields.first != "Name" {
+                detect[scope] = fields.get("AutoDetect").map(auto_detect).or(detect[scope]);
             }
             match fields.get("Name") {
                 Some(name) if name.eq_ignore_ascii_case("gpu") => {

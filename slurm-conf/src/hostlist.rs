@@ -26,10 +26,10 @@ fn each_item(list: &str, mut visit: impl FnMut(&[Part]) -> Result<(), Error>) ->
     };
     let span = |text: &str| {
         let number = |digits: &str| {
-            digits
-                .parse()
-                .ok()
-                .filter(|_| digits.len() <= 20 && !digits.starts_with('+'))
+            if digits.len() > 20 || digits.starts_with('+') {
+                return None;
+            }
+            digits.parse().ok()
         };
         let (first, last) = text.split_once('-').unwrap_or((text, text));
         Some(Span {
@@ -39,7 +39,8 @@ fn each_item(list: &str, mut visit: impl FnMut(&[Part]) -> Result<(), Error>) ->
         })
         .filter(|span| span.first <= span.last)
     };
-    let (mut rest, mut parts) = (list, Vec::new());
+    let mut rest = list;
+    let mut parts = Vec::new();
     loop {
         let (text, after) =
             rest.split_at(rest.find(['[', ']', ',', ' ', '\t']).unwrap_or(rest.len()));

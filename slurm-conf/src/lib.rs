@@ -8,11 +8,13 @@
 mod gres;
 mod hostlist;
 mod order;
+mod plugstack;
 mod slurm;
 mod syntax;
 
 pub use gres::{AutoDetect, GresConf, GresLine};
 pub use hostlist::{expand, matches};
 pub use order::{Detected, Managed, managed_gpus};
+pub use plugstack::{PlugstackLine, plugstack_lines};
 pub use slurm::{SlurmConf, constrains_devices};
 pub use syntax::{Load, MAX_CONF_BYTES};

@@ -144,14 +144,10 @@ pub fn managed_gpus(
     }
     gpus.retain(|gpu| !gpu.files.is_empty());
     for (at, gpu) in gpus.iter().enumerate() {
-        if let Some(line) = gpu
-            .line
-            .filter(|_| gpus[..at].iter().any(|earlier| earlier.files == gpu.files))
-        {
-            let (place, file) = (
-                &conf.lines[line].place,
-                gres_mapper::text::printable(&gpu.files.join(",")),
-            );
+        let Some(line) = gpu.line else { continue };
+        if gpus[..at].iter().any(|earlier| earlier.files == gpu.files) {
+            let place = &conf.lines[line].place;
+            let file = gres_mapper::text::printable(&gpu.files.join(","));
             return Err(Error::new(
                 ErrorKind::Configuration,
                 format!("{place}: {file} is listed twice for this node; remove one"),
@@ -219,7 +215,9 @@ fn merge(gpus: &mut [Managed], mut detected: Vec<Detected>, keep_flags: bool) {
             detected.iter().position(|found| found.files == gpu.files)
         };
         if let Some(found) = at.map(|at| detected.remove(at)) {
-            (gpu.files, gpu.uuid, gpu.position) = (found.files, found.uuid, found.position);
+            gpu.files = found.files;
+            gpu.uuid = found.uuid;
+            gpu.position = found.position;
             if !keep_flags {
                 gpu.selectors = found.selectors;
             }

@@ -28,7 +28,8 @@ pub struct SlurmConf {
 impl SlurmConf {
     /// Reads `file` for the node called `node`.
     pub fn read(file: &str, node: &str, load: Load<'_>) -> Result<Self, Error> {
-        let (mut conf, mut gpus) = (Self::default(), Vec::new());
+        let mut conf = Self::default();
+        let mut gpus = Vec::new();
         syntax::read(file, load, &mut |line| {
             let pairs = || line.pairs().map_while(Result::ok);
             let get = |wanted: &str| {

@@ -50,7 +50,8 @@ impl<'a> Line<'a> {
 
 fn split_pair(text: &str) -> Option<(&str, &str, &str)> {
     let (key, rest) = text.split_once('=')?;
-    let (key, rest) = (key.trim_end(), rest.trim_start());
+    let key = key.trim_end();
+    let rest = rest.trim_start();
     let quoted = rest.strip_prefix('"').and_then(|rest| rest.split_once('"'));
     let (value, after) = quoted
         .or(rest.split_once(char::is_whitespace))
@@ -150,7 +151,8 @@ impl Reader<'_> {
             )));
         }
         let text = (self.load)(&name).map_err(|error| line.error(error))?;
-        (self.files, self.bytes) = (self.files + 1, self.bytes + text.len());
+        self.files += 1;
+        self.bytes += text.len();
         if self.files > MAX_FILES || self.bytes > MAX_CONF_BYTES {
             let limit = MAX_CONF_BYTES >> 20;
             return Err(line.error(format!(

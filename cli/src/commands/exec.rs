@@ -48,14 +48,10 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
         rendezvous::say_once(&process.env, process.local_size(), &start.warnings, say);
     }
     if let Some(report) = start.report {
-        let task = process
-            .env
-            .get("SLURM_PROCID")
-            .filter(|_| process.worker.is_none());
-        warn(&format!(
-            "task {}: {report}",
-            task.map_or(process.local_rank().to_string(), str::to_owned)
-        ));
+        match (process.env.get("SLURM_PROCID"), process.worker) {
+            (Some(task), None) => warn(&format!("task {task}: {report}")),
+            _ => warn(&format!("task {}: {report}", process.local_rank())),
+        }
     }
     for change in start.changes {
         match change.value {

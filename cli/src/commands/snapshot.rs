@@ -19,14 +19,13 @@ pub fn run(options: &Files, probe: &Probe) -> Verdict {
         return Err(Failure::Found(format!("{NO_GPU}; run this on a GPU node")));
     }
     let mut node = if machine::slurm_conf(probe).is_ok() || options.gres_conf.is_some() {
-        let (files, cores) = (machine::slurm_files(probe, options, &gpus)?, probe.cores());
+        let files = machine::slurm_files(probe, options, &gpus)?;
+        let cores = probe.cores();
         let mut node = probe.configured(gpus, &files);
-        for (gres, managed) in node
-            .gres
-            .iter_mut()
-            .zip(&files.managed)
-            .filter(|_| !cores.is_empty())
-        {
+        for (gres, managed) in node.gres.iter_mut().zip(&files.managed) {
+            if cores.is_empty() {
+                break;
+            }
             let listed = managed
                 .line
                 .and_then(|line| files.gres.lines[line].cores.as_ref());

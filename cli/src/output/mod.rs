@@ -36,10 +36,8 @@ impl Page {
     }
 
     pub fn line(&mut self, tone: Tone, text: &str) {
-        let (text, code) = (
-            escaped(text.trim_end()),
-            ["", "1", "32", "31"][tone as usize],
-        );
+        let text = escaped(text.trim_end());
+        let code = ["", "1", "32", "31"][tone as usize];
         self.text += &if self.colour && !code.is_empty() {
             format!("\x1b[{code}m{text}\x1b[0m")
         } else {

@@ -61,9 +61,11 @@ fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, 
     adopt_names(&mut node, process);
     let open = probe.open_files(&node);
     let managed = || node.gres.iter().flat_map(|gres| gres.files.iter().copied());
-    let absent = managed()
-        .next()
-        .filter(|_| managed().all(|file| !probe.exists(&file.to_string())));
+    let absent = if managed().any(|file| probe.exists(&file.to_string())) {
+        None
+    } else {
+        managed().next()
+    };
 
     let is_bound = process.slurm.as_ref().is_some_and(|task| !task.is_job)
         && process.record.is_none()

@@ -57,7 +57,8 @@ impl Record {
                 .map(|index| digits_in(index, 10).map(GresIndex))
                 .collect::<Option<_>>()
         };
-        let (request, pool) = (request.parse().ok()?, pool.parse().ok()?);
+        let request = request.parse().ok()?;
+        let pool = pool.parse().ok()?;
         Some(Self {
             task: task.to_owned(),
             worker: worker.to_owned(),

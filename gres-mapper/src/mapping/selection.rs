@@ -69,7 +69,7 @@ pub(super) fn select(
     Ok(Selection {
         changes,
         is_certain,
-        decisive: selector.filter(|_| is_decisive),
+        decisive: if is_decisive { selector } else { None },
     })
 }
 

@@ -49,7 +49,8 @@ pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
             names.push(&change.name);
         }
     }
-    let (mut changes, mut notes) = (Vec::new(), Vec::new());
+    let mut changes = Vec::new();
+    let mut notes = Vec::new();
     for name in names.into_iter().filter(|name| *name != UNDO_NOTES) {
         let last_in =
             |changes: &'_ [Change]| changes.iter().rposition(|change| change.name == name);

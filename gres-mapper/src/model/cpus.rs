@@ -78,10 +78,8 @@ impl FromStr for CpuSet {
             .map(|range| range.into_inner())
         {
             for word in first / 64..=last / 64 {
-                let (below, above) = (
-                    first.saturating_sub(word * 64),
-                    (word * 64 + 63).saturating_sub(last),
-                );
+                let below = first.saturating_sub(word * 64);
+                let above = (word * 64 + 63).saturating_sub(last);
                 words[word as usize] |= (u64::MAX << below) & (u64::MAX >> above);
             }
         }

@@ -106,7 +106,8 @@ impl FromStr for PciAddress {
 
 impl fmt::Display for PciAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (device, function) = ((self.location >> 3) & 0x1f, self.location & 7);
+        let device = (self.location >> 3) & 0x1f;
+        let function = self.location & 7;
         write!(
             f,
             "{:04x}:{:02x}:{device:02x}.{function}",
@@ -118,16 +119,18 @@ impl fmt::Display for PciAddress {
 
 /// Parses digits alone: unlike `str::parse`, no sign.
 pub fn digits_in(text: &str, radix: u32) -> Option<u32> {
-    u32::from_str_radix(text, radix)
-        .ok()
-        .filter(|_| !text.starts_with('+'))
+    if text.starts_with('+') {
+        return None;
+    }
+    u32::from_str_radix(text, radix).ok()
 }
 
 /// Parses a list such as `0,2-3,5` whose numbers are all below `limit`, without expanding it.
 pub fn ranges(text: &str, limit: u32) -> Result<Vec<RangeInclusive<u32>>, Error> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last) = (digits_in(first.trim(), 10)?, digits_in(last.trim(), 10)?);
+        let first = digits_in(first.trim(), 10)?;
+        let last = digits_in(last.trim(), 10)?;
         (first <= last && last < limit).then_some(first..=last)
     };
     if text.trim().is_empty() {

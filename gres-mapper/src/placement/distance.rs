@@ -30,10 +30,8 @@ pub(crate) fn from_tasks(node: &Node, step: &Step, devices: &[&Locality]) -> Vec
         .iter()
         .map(|device| column(node, device.numa))
         .collect();
-    let (unbound, mut rows) = (
-        CpuSet::default(),
-        Vec::with_capacity(step.tasks * devices.len()),
-    );
+    let unbound = CpuSet::default();
+    let mut rows = Vec::with_capacity(step.tasks * devices.len());
     for task in 0..step.tasks {
         let cpus = step.cpus.get(task).unwrap_or(&unbound);
         let shares = node
@@ -41,10 +39,8 @@ pub(crate) fn from_tasks(node: &Node, step: &Step, devices: &[&Locality]) -> Vec
             .iter()
             .map(|domain| u64::from(cpus.overlap(&domain.cpus)));
         let shares: Vec<_> = shares.enumerate().filter(|(_, here)| *here > 0).collect();
-        let (size, in_domains) = (
-            u64::from(cpus.len()),
-            shares.iter().map(|(_, here)| here).sum(),
-        );
+        let size = u64::from(cpus.len());
+        let in_domains = shares.iter().map(|(_, here)| here).sum();
         for (device, column) in devices.iter().zip(&columns) {
             let (counted, sum) = if let Some(to) = *column {
                 (

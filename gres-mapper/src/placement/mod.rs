@@ -127,7 +127,8 @@ fn improve_pcie_locality(
     cost: &impl Fn(usize, usize) -> u32,
     apart: &[Vec<u32>],
 ) -> bool {
-    let (spare, count) = (sizes.len() - 1, owner.len());
+    let spare = sizes.len() - 1;
+    let count = owner.len();
     // How far `gpu` is from the GPUs of `task`, leaving out `without`.
     let spread = |owner: &[usize], task: usize, gpu: usize, without: usize| -> u32 {
         let mates =
@@ -137,7 +138,8 @@ fn improve_pcie_locality(
     let size = |owner: &[usize], task: usize| owner.iter().filter(|one| **one == task).count();
     let mut changed = false;
     for (a, b) in (0..count).flat_map(|a| (0..count).map(move |b| (a, b))) {
-        let (from, to) = (owner[a], owner[b]);
+        let from = owner[a];
+        let to = owner[b];
         if from == to {
             continue;
         }

@@ -17,7 +17,8 @@ const UNREACHED: i64 = i64::MAX / 2;
 /// Of the cheapest solutions it is the one that gives the first item the lowest bin, then the
 /// second, and so on. The sizes must admit a solution.
 pub(crate) fn solve(costs: &[u32], sizes: &[RangeInclusive<usize>]) -> Vec<usize> {
-    let (bins, items) = (sizes.len(), costs.len() / sizes.len());
+    let bins = sizes.len();
+    let items = costs.len() / sizes.len();
     let members = vec![Vec::new(); bins];
     let mut solver = Solver {
         costs,
@@ -26,7 +27,9 @@ pub(crate) fn solve(costs: &[u32], sizes: &[RangeInclusive<usize>]) -> Vec<usize
         bin: vec![0; items],
         price: vec![0; bins + 1],
     };
-    let (mut reach, mut tolls, mut mover) = (vec![0; bins], vec![0; bins], vec![0; bins]);
+    let mut reach = vec![0; bins];
+    let mut tolls = vec![0; bins];
+    let mut mover = vec![0; bins];
     (0..items).for_each(|item| solver.insert(item, &mut reach, &mut tolls, &mut mover));
     solver.settle_ties()
 }
@@ -63,14 +66,18 @@ impl<'a> Solver<'a> {
     /// Dijkstra's search from `item` to the sink. `mover[bin]` is the item that would enter `bin`.
     fn insert(&mut self, item: usize, reach: &mut [i64], tolls: &mut [i64], mover: &mut [usize]) {
         let bins = self.sizes.len();
-        let (reach, tolls, mover) = (&mut reach[..bins], &mut tolls[..bins], &mut mover[..bins]);
+        let reach = &mut reach[..bins];
+        let tolls = &mut tolls[..bins];
+        let mover = &mut mover[..bins];
         for bin in 0..bins {
             (reach[bin], mover[bin]) = (self.priced(item, bin), item);
             tolls[bin] = self.toll(bin, self.members[bin].len()).unwrap_or(UNREACHED);
         }
-        let (mut settled, mut previous) = (0u128, (&[][..], 0));
+        let mut settled = 0u128;
+        let mut previous = (&[][..], 0);
         let (length, mut end) = loop {
-            let (mut exit, mut next) = ((UNREACHED, 0), (UNREACHED, 0));
+            let mut exit = (UNREACHED, 0);
+            let mut next = (UNREACHED, 0);
             for bin in 0..bins {
                 let far = reach[bin];
                 if tolls[bin] != UNREACHED && far + tolls[bin] < exit.0 {
@@ -87,12 +94,14 @@ impl<'a> Solver<'a> {
             settled |= 1 << from;
             for &member in &self.members[from] {
                 // Tasks on one socket have one row, and a second of them can reach nothing new.
-                let (row, base) = (self.row(member), far - self.priced(member, from));
+                let row = self.row(member);
+                let base = far - self.priced(member, from);
                 if base >= previous.1 && row == previous.0 {
                     continue;
                 }
                 previous = (row, base);
-                let (row, price) = (&row[..bins], &self.price[..bins]);
+                let row = &row[..bins];
+                let price = &self.price[..bins];
                 for to in 0..bins {
                     let through = base + i64::from(row[to]) - price[to];
                     if through < reach[to] {
@@ -135,7 +144,8 @@ impl<'a> Solver<'a> {
         for item in 0..free.len() {
             let home = self.bin[item];
             let wanted = free[item] & ((1 << home) - 1);
-            let (mut leads_home, mut before) = (1u128 << home, 0);
+            let mut leads_home = 1u128 << home;
+            let mut before = 0;
             while wanted != 0
                 && leads_home != before
                 && leads_home & (1 << wanted.trailing_zeros()) == 0
@@ -161,7 +171,8 @@ impl<'a> Solver<'a> {
             if wanted & leads_home == 0 {
                 continue;
             }
-            let (mut to, mut mover) = ((wanted & leads_home).trailing_zeros() as usize, Some(item));
+            let mut to = (wanted & leads_home).trailing_zeros() as usize;
+            let mut mover = Some(item);
             loop {
                 if let Some(mover) = mover {
                     filled[std::mem::replace(&mut self.bin[mover], to)] -= 1;

@@ -101,7 +101,10 @@ impl<'a> View<'a> {
             let mut fitting = present
                 .iter()
                 .filter(|device| entry.starts_with("GPU-") && uuid(device).starts_with(entry));
-            fitting.next().copied().filter(|_| fitting.next().is_none())
+            match (fitting.next(), fitting.next()) {
+                (Some(only), None) => Some(*only),
+                _ => None,
+            }
         };
         let mut entries = entries(list).peekable();
         while let Some(&entry) = entries.peek() {

@@ -121,10 +121,16 @@ impl Launch {
     /// For a heterogeneous step, whose components share one environment.
     pub fn merge(self, other: Self) -> Self {
         Self {
-            sharing: self.sharing.filter(|_| self.sharing == other.sharing),
-            gpus_per_task: self
-                .gpus_per_task
-                .filter(|_| self.gpus_per_task == other.gpus_per_task),
+            sharing: if self.sharing == other.sharing {
+                self.sharing
+            } else {
+                None
+            },
+            gpus_per_task: if self.gpus_per_task == other.gpus_per_task {
+                self.gpus_per_task
+            } else {
+                None
+            },
             launcher: self.launcher && other.launcher,
             lifted: self.lifted || other.lifted,
         }

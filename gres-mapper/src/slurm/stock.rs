@@ -42,10 +42,8 @@ pub fn tasks(node: &Node, step: &Step, mut binding: Option<&str>) -> Result<Vec<
         binding = None;
         bind = None;
     }
-    let (gpus, sharing) = (
-        step.gpus.iter().map(|index| index.0).collect::<Vec<_>>(),
-        step.sharing == Some(true),
-    );
+    let gpus = step.gpus.iter().map(|index| index.0).collect::<Vec<_>>();
+    let sharing = step.sharing == Some(true);
     let by_uuid = node.gres.iter().any(|gres| gres.uuid.is_some());
     let positions: Vec<u32> = (0..gpus.len() as u32).collect();
     // Under sharing, Slurm takes positions in the step for indices from here on.

@@ -84,9 +84,11 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
 }
 
 unsafe extern "C" fn on_option(_: c_int, words: *const c_char, remote: c_int) -> c_int {
-    // SAFETY: Slurm passes a C string, or null for the bare flag.
-    let accepted =
-        catch_unwind(|| crate::config::accept_flag(&unsafe { text(words) }, remote != 0));
+    let accepted = catch_unwind(|| {
+        // SAFETY: Slurm passes a C string, or null for the bare flag.
+        let words = unsafe { text(words) };
+        crate::config::accept_flag(&words, remote != 0)
+    });
     if accepted.unwrap_or(remote != 0) {
         0
     } else {

@@ -15,10 +15,8 @@ pub(crate) fn affinity(pid: libc::pid_t) -> Option<CpuSet> {
 
 /// Zeroed words that stay shared across `fork`, for as long as the process lives.
 pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
-    let (access, kind) = (
-        libc::PROT_READ | libc::PROT_WRITE,
-        libc::MAP_SHARED | libc::MAP_ANONYMOUS,
-    );
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let kind = libc::MAP_SHARED | libc::MAP_ANONYMOUS;
     // SAFETY: a new anonymous mapping is aligned, zeroed, as long as asked, and never unmapped.
     unsafe {
         let words = libc::mmap(

@@ -6,7 +6,7 @@ use gres_mapper::SlurmVersion;
 use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
 use node_probe::{SlurmFiles, read_text};
-use slurm_conf::MAX_CONF_BYTES;
+use slurm_conf::{MAX_CONF_BYTES, PlugstackLine, plugstack_lines};
 
 use super::Report;
 use crate::commands::doctor::elf::Elf;
@@ -104,31 +104,28 @@ fn read(file: &Path, plugins: &mut Vec<Plugin>, seen: &mut Vec<PathBuf>) -> Resu
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(()),
         text => text.map_err(|error| format!("cannot read {}: {error}", file.display()))?,
     };
-    for (number, line) in (1..).zip(text.lines()) {
-        let mut words = line
-            .split('#')
-            .next()
-            .unwrap_or("")
-            .split_whitespace()
-            .map(str::to_owned);
-        let (Some(kind), Some(path)) = (words.next(), words.next()) else {
-            continue;
-        };
-        if kind == "include" {
-            let pattern = file.with_file_name("").join(path);
-            let found = glob::glob(&pattern.to_string_lossy())
-                .into_iter()
-                .flatten()
-                .flatten();
-            found
-                .into_iter()
-                .try_for_each(|included| read(&included, plugins, seen))?;
-        } else {
-            plugins.push(Plugin {
-                place: format!("{}:{number}", file.display()),
+    for line in plugstack_lines(&text) {
+        match line {
+            PlugstackLine::Include(pattern) => {
+                let pattern = file.with_file_name("").join(pattern);
+                let Ok(found) = glob::glob(&pattern.to_string_lossy()) else {
+                    continue;
+                };
+                for included in found.flatten() {
+                    read(&included, plugins, seen)?;
+                }
+            }
+            PlugstackLine::Plugin {
+                number,
                 path,
-                arguments: words.collect(),
-            });
+                arguments,
+            } => {
+                plugins.push(Plugin {
+                    place: format!("{}:{number}", file.display()),
+                    path,
+                    arguments,
+                });
+            }
         }
     }
     Ok(())

@@ -50,7 +50,8 @@ impl Job {
         let found = Some(words)
             .filter(|words| !words.is_empty())
             .map(|words| resolve(words, &mut process.env));
-        let (env, found) = (process.env.clone(), found.transpose()?);
+        let env = process.env.clone();
+        let found = found.transpose()?;
         let mut job = Self {
             probe: probe.clone(),
             loader: Loader::new(&env),
@@ -149,11 +150,12 @@ fn resolve(
 ) -> Result<(PathBuf, Vec<String>), Failure> {
     for _ in 0..8 {
         let name = words.remove(0);
-        let folders = env
-            .get("PATH")
-            .filter(|_| !name.contains('/'))
-            .unwrap_or("")
-            .split(':');
+        let search_path = if name.contains('/') {
+            ""
+        } else {
+            env.get("PATH").unwrap_or("")
+        };
+        let folders = search_path.split(':');
         let path = folders
             .map(|folder| Path::new(folder).join(&name))
             .find(|path| path.is_file());

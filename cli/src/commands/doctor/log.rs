@@ -71,7 +71,8 @@ pub fn read(path: &Path) -> Result<Vec<Finding>, Failure> {
 }
 
 fn scan(source: &mut dyn Read, tallies: &mut [Tally]) -> io::Result<()> {
-    let (mut chunk, mut text) = (Vec::with_capacity(CHUNK), Vec::new());
+    let mut chunk = Vec::with_capacity(CHUNK);
+    let mut text = Vec::new();
     loop {
         chunk.clear();
         let is_last = source.take(CHUNK as u64).read_to_end(&mut chunk)? == 0;

@@ -99,9 +99,8 @@ fn print(
             }),
         );
     }
-    healthy
-        .iter()
-        .filter(|_| findings.is_empty())
-        .for_each(|line| page.line(Tone::Good, line));
+    if let (Some(line), []) = (healthy, findings) {
+        page.line(Tone::Good, line);
+    }
     page.print()
 }

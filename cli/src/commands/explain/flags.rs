@@ -59,7 +59,8 @@ fn size(count: Option<NonZeroU16>) -> Option<usize> {
 impl SrunFlags {
     /// The reported job's, for so many GPUs.
     pub fn reported(gpus: usize) -> Self {
-        let (ntasks, gpus_per_task) = (NonZeroU16::new(gpus as u16), NonZeroU16::new(1));
+        let ntasks = NonZeroU16::new(gpus as u16);
+        let gpus_per_task = NonZeroU16::new(1);
         Self {
             ntasks,
             gpus_per_task,
@@ -112,11 +113,9 @@ impl SrunFlags {
         if held == 0 {
             return Err("the allocation has no GPU; name some with --allocation".to_owned());
         }
-        let (each, per_gpu, asked) = (
-            size(self.gpus_per_task),
-            size(self.ntasks_per_gpu),
-            size(self.gpus),
-        );
+        let each = size(self.gpus_per_task);
+        let per_gpu = size(self.ntasks_per_gpu);
+        let asked = size(self.gpus);
         let usual = each
             .map(|each| asked.unwrap_or(held) / each)
             .or(per_gpu.map(|tasks| asked.unwrap_or(held) * tasks));

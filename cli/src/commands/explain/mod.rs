@@ -268,7 +268,8 @@ fn predict(
 }
 
 fn write(page: &mut Page, prediction: &Prediction, vendor: Vendor, [before, after]: &[String; 2]) {
-    let (selector, indices) = (vendor.selector().name(), "SLURM_STEP_GPUS");
+    let selector = vendor.selector().name();
+    let indices = "SLURM_STEP_GPUS";
     let headings = [
         ["", "", "|", before, "", "", "|", after, "", "", ""],
         [
@@ -279,9 +280,8 @@ fn write(page: &mut Page, prediction: &Prediction, vendor: Vendor, [before, afte
         .map(|row| (Tone::Heading, row.map(str::to_owned).to_vec()))
         .into();
     for row in &prediction.tasks {
-        let (mut cells, bar) = (vec![row.task.to_string(), row.cpus.to_string()], || {
-            ["|".to_owned()]
-        });
+        let mut cells = vec![row.task.to_string(), row.cpus.to_string()];
+        let bar = || ["|".to_owned()];
         cells.extend(
             bar()
                 .into_iter()

@@ -105,7 +105,8 @@ fn cells(row: &Row) -> (Tone, Vec<String>) {
     } else {
         Tone::Bad
     };
-    let (uuid, nic) = (cell(row.uuid.as_ref()), cell(row.nic.as_ref()));
+    let uuid = cell(row.uuid.as_ref());
+    let nic = cell(row.nic.as_ref());
     (
         tone,
         vec![

@@ -28,14 +28,12 @@ pub fn draw(page: &mut Page, node: &Node, inventory: &Inventory) {
         ));
     }
     for port in &node.ports {
-        let (link, state) = (
-            if port.infiniband {
-                "InfiniBand"
-            } else {
-                "Ethernet"
-            },
-            if port.active { "active" } else { "down" },
-        );
+        let link = if port.infiniband {
+            "InfiniBand"
+        } else {
+            "Ethernet"
+        };
+        let state = if port.active { "active" } else { "down" };
         leaves.push((
             &port.locality,
             Tone::Plain,

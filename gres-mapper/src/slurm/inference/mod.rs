@@ -38,10 +38,8 @@ impl Process {
                 .as_ref()
                 .is_none_or(|task| !task.is_this_process && (task.tasks == 1 || worker.size > 0))
         };
-        let (found, mapped) = (
-            Worker::of(&env).filter(is_in_task),
-            record.as_ref().and_then(Worker::in_record),
-        );
+        let found = Worker::of(&env).filter(is_in_task);
+        let mapped = record.as_ref().and_then(Worker::in_record);
         let worker = found
             .filter(|found| !mapped.is_some_and(|mapped| mapped.has_launcher_of(*found)))
             .or(mapped);

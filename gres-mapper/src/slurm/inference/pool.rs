@@ -116,7 +116,8 @@ impl Process {
 
     /// The GPUs that the variables select as they stand, if that is certain.
     fn visible(&self, here: &NodeView) -> Option<Vec<GresIndex>> {
-        let (view, node) = (here.view(&self.env), &here.node);
+        let view = here.view(&self.env);
+        let node = &here.node;
         let list = self.env.get(here.vendor()?.selector().name());
         if !node.constrained {
             return list?
@@ -150,7 +151,8 @@ impl Process {
         here: &NodeView,
     ) -> (Step, Task) {
         let mut step = Step::new(pool.iter().copied().collect(), size);
-        (step.kind, step.env) = (StepKind::Standalone, self.without_leftovers());
+        step.kind = StepKind::Standalone;
+        step.env = self.without_leftovers();
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
         task.given = Some(pool);
         (step, task)

@@ -65,7 +65,8 @@ impl SlurmTask {
         process: &Process,
         here: &NodeView,
     ) -> Result<(Step, Task), Error> {
-        let (env, node) = (&process.env, &here.node);
+        let env = &process.env;
+        let node = &here.node;
         if env.get("SLURMD_NODENAME").is_none() {
             return Err(Error::new(
                 ErrorKind::InvalidInput,
@@ -80,7 +81,8 @@ impl SlurmTask {
         } else {
             StepKind::Tasks
         };
-        (step.gpus_per_task, step.env) = (gpus_per_task(env), process.without_leftovers());
+        step.gpus_per_task = gpus_per_task(env);
+        step.env = process.without_leftovers();
         step.gpus = match &process.record {
             Some(record) => record.pool.clone(),
             None if count == 0 => GresSet::from_iter([]),
@@ -106,7 +108,11 @@ impl SlurmTask {
         step.cpus = self.cpus(env, here).unwrap_or_default();
         let binding = Binding::of_task(&task.env);
         if binding != Binding::None {
-            step.sharing = sharing(env, &step.gpus).filter(|_| step.unseen == 0);
+            step.sharing = if step.unseen == 0 {
+                sharing(env, &step.gpus)
+            } else {
+                None
+            };
             step.slurm = here.slurm;
             task.peers = peers(binding, &step, here, process.record.is_some());
         }
@@ -192,7 +198,8 @@ impl SlurmTask {
 /// Whether the other tasks, which Slurm bound too, know and reach as much of the step as this one.
 /// They cannot ask each other, so it follows from facts that they all have.
 fn peers(binding: Binding, step: &Step, here: &NodeView, is_mapped: bool) -> Peers {
-    let (node, count) = (&here.node, step.gpus.len() + step.unseen);
+    let node = &here.node;
+    let count = step.gpus.len() + step.unseen;
     let all_know_step =
         count == node.gres.len() || here.job_gpus.as_ref() == Some(&step.gpus) || is_mapped;
     if count == 1 || (!node.constrained && all_know_step) {
@@ -238,15 +245,17 @@ fn may_be_positions(told: &[GresIndex], count: usize) -> bool {
 /// Slurm does not export `allow-task-sharing`. Its numbers betray it to every task only where no
 /// index of the step is also a position. Otherwise some would move while others stayed.
 fn sharing(env: &Environment, step: &GresSet) -> Option<bool> {
-    let is_plain = step.iter().all(|index| index.0 as usize >= step.len());
-    let told = indices(env, "SLURM_STEP_GPUS").filter(|_| is_plain)?;
+    if step.iter().any(|index| (index.0 as usize) < step.len()) {
+        return None;
+    }
+    let told = indices(env, "SLURM_STEP_GPUS")?;
     Some(may_be_positions(&told, step.len()))
 }
 
 /// Takes from the task's variables what the files may not say: that Slurm names GPUs by UUID.
 pub fn adopt_names(node: &mut Node, process: &Process) {
     adopt_instances(node, process);
-    let Some(task) = process.slurm.as_ref().filter(|_| process.record.is_none()) else {
+    let (Some(task), None) = (&process.slurm, &process.record) else {
         return;
     };
     let names: Vec<&str> = process

@@ -39,10 +39,12 @@ impl Worker {
         let number = |name: &str| env.get(name)?.parse::<u16>().ok().map(usize::from);
         let we_set_local_rank = Record::read(env).is_some_and(|record| record.request.local_rank);
         let workers = LAUNCHERS.into_iter().filter_map(|(launcher, rank, size)| {
-            let is_ours = rank == "LOCAL_RANK" && we_set_local_rank && number(size).is_none();
+            if rank == "LOCAL_RANK" && we_set_local_rank && number(size).is_none() {
+                return None;
+            }
             Some(Self {
                 launcher,
-                rank: number(rank).filter(|_| !is_ours)?,
+                rank: number(rank)?,
                 size: number(size).unwrap_or(0),
             })
         });

@@ -25,7 +25,8 @@ pub const CHECK: Check = Check {
 };
 
 fn run(job: &Job) -> Vec<Finding> {
-    let (process, count) = (&job.process, job.number("SLURM_GPUS_ON_NODE").unwrap_or(0));
+    let process = &job.process;
+    let count = job.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
     let here = match process::node_view(&job.probe, process) {
         Ok(here) if here.node.gpus.is_empty() && count == 0 => return Vec::new(),
         Ok(here) => here,

@@ -55,10 +55,16 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
     };
     let libraries = job.libraries();
     let has = |name: &str| libraries.find(name).is_some();
-    let named = job.variable("I_MPI_PMI_LIBRARY").filter(|_| {
-        mpi.words("I_MPI_PMI_LIBRARY")
-            .is_ok_and(|words| !words.is_empty())
-    });
+    let named = match job.variable("I_MPI_PMI_LIBRARY") {
+        Some(path)
+            if mpi
+                .words("I_MPI_PMI_LIBRARY")
+                .is_ok_and(|words| !words.is_empty()) =>
+        {
+            Some(path)
+        }
+        _ => None,
+    };
     let links = |name: &str| {
         has(name)
             || named.is_some_and(|path| path.rsplit('/').next().unwrap_or("").starts_with(name))

@@ -22,7 +22,8 @@ pub const CHECK: Check = Check {
 };
 
 fn run(job: &Job) -> Vec<Finding> {
-    let (ports, mut findings) = (job.probe.ports(), Vec::new());
+    let ports = job.probe.ports();
+    let mut findings = Vec::new();
     let interfaces: Vec<_> = nix::ifaddrs::getifaddrs().into_iter().flatten().collect();
     for (variable, separator) in [
         ("MV2_IBA_HCA", ':'),
@@ -45,10 +46,8 @@ fn run(job: &Job) -> Vec<Finding> {
             .take(64)
         {
             let mut parts = entry.split(':');
-            let (card, number) = (
-                parts.next().unwrap_or(""),
-                parts.next().and_then(|number| number.parse().ok()),
-            );
+            let card = parts.next().unwrap_or("");
+            let number = parts.next().and_then(|number| number.parse().ok());
             let fits =
                 |port: &&Port| port.card == card || (by_prefix && port.card.starts_with(card));
             let named: Vec<&Port> = ports
@@ -80,7 +79,9 @@ fn run(job: &Job) -> Vec<Finding> {
                 let other = ports
                     .iter()
                     .find(|port| port.active && has_address(&port.card));
-                findings.extend(needs_address(job, card, other).filter(|_| !has_address(card)));
+                if !has_address(card) {
+                    findings.extend(needs_address(job, card, other));
+                }
             }
         }
     }

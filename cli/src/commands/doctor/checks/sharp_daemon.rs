@@ -47,10 +47,12 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
         .iter()
         .filter_map(|name| libraries.find(name).cloned())
         .collect();
-    for name in LIBRARIES
-        .iter()
-        .filter(|_| libraries.find("libsharp").is_none())
-    {
+    let unlinked = if libraries.find("libsharp").is_none() {
+        &LIBRARIES[..]
+    } else {
+        &[]
+    };
+    for name in unlinked {
         let name = job
             .variable("HPCX_SHARP_DIR")
             .map_or((*name).to_owned(), |folder| format!("{folder}/lib/{name}"));

@@ -1,4 +1,7 @@
 //! Finds a program's libraries by the rules of glibc's dynamic loader, as in ld.so(8).
+//!
+//! The `lddtree` crate searches for one finished program. `doctor` also needs the order of loading,
+//! `LD_PRELOAD`, and libraries that are opened later on top of those.
 
 use std::path::{Path, PathBuf};
 
@@ -154,12 +157,10 @@ impl Loader {
         let object = |at: usize| &closure.objects[at];
         let own = |at: usize, list: &Option<String>| {
             // Only the program's own path has its links resolved.
-            let path = object(at)
-                .path
-                .canonicalize()
-                .ok()
-                .filter(|_| at == 0)
-                .unwrap_or(object(at).path.clone());
+            let mut path = object(at).path.clone();
+            if at == 0 {
+                path = path.canonicalize().unwrap_or(path);
+            }
             folders(list.as_deref().unwrap_or(""), path.parent())
         };
         let lineage =
@@ -211,10 +212,10 @@ fn folders(list: &str, origin: Option<&Path>) -> Vec<PathBuf> {
                 .replace(&format!("${token}"), value)
         })
     };
-    list.split(':')
-        .filter(|_| !list.is_empty())
-        .map(|entry| expand(entry).into())
-        .collect()
+    if list.is_empty() {
+        return Vec::new();
+    }
+    list.split(':').map(|entry| expand(entry).into()).collect()
 }
 
 /// A header of 48 bytes, then entries of 24 that hold the offsets of a name and of a path.
