@@ -99,14 +99,12 @@ unsafe extern "C" fn on_option(_: c_int, words: *const c_char, remote: c_int) ->
 /// # Safety
 /// `pointer` must be null or a C string.
 pub(super) unsafe fn text(pointer: *const c_char) -> String {
-    // SAFETY: it is not null, so the caller vouches for it.
     if pointer.is_null() {
-        String::new()
-    } else {
-        unsafe { CStr::from_ptr(pointer) }
-            .to_string_lossy()
-            .into_owned()
+        return String::new();
     }
+    // SAFETY: it is not null, so the caller vouches for it.
+    let text = unsafe { CStr::from_ptr(pointer) };
+    text.to_string_lossy().into_owned()
 }
 
 /// Routes `log` to Slurm's log.
