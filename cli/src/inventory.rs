@@ -1,4 +1,4 @@
-//! The GPUs that this process has, held against those that it should have.
+//! The GPUs that this process has, compared with those that it should have.
 
 use gres_mapper::mapping::{AllocatedGpu, gpus_of};
 use gres_mapper::placement::nearest_ports;

@@ -74,7 +74,7 @@ impl Probe {
             let path = beside(file);
             let refusal = |error| {
                 format!(
-                    "cannot read {}: {error}; ask an administrator to mend that",
+                    "cannot read {}: {error}; ask an administrator to fix that",
                     printable(&path)
                 )
             };

@@ -47,6 +47,12 @@ Examples:
   srun -n4 --gpus=4 gpu-remap show              the GPUs that each task really has
   srun -n4 --gpus=4 gpu-remap exec -- ./prog    run on the right ones, without the plugin
 
+Modes, for 'exec --remap' and 'srun --gpu-remap':
+  repair      each task sees exactly the GPUs that its Slurm flags asked for
+  by-rank     each task sees all the step's GPUs, its nearest at its local rank
+  per-task    each task sees only its nearest GPUs, from device 0
+  off         each task keeps what Slurm set
+
 Exit status: 0 for fine, 1 for a finding, 2 for wrong use."
 )]
 pub struct Arguments {

@@ -1,4 +1,4 @@
-//! `gpu-remap check`: Slurm's files, held against the node.
+//! `gpu-remap check`: Slurm's files, compared with the node.
 
 mod devices;
 mod gres;

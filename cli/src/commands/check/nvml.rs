@@ -33,7 +33,7 @@ pub(super) fn check(node: &Node, report: &mut Report) {
             return report.findings.push(Finding::cannot_tell(
                 "nvml",
                 cause,
-                "run nvidia-smi, and mend the driver",
+                "run nvidia-smi, and fix the driver",
             ));
         }
     };

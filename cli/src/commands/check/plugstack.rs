@@ -41,7 +41,7 @@ pub(super) fn check(files: &SlurmFiles, report: &mut Report) {
     if let Err(cause) = read(&main, &mut plugins, &mut Vec::new()) {
         return report
             .findings
-            .push(Finding::cannot_tell("plugstack", cause, "mend that file"));
+            .push(Finding::cannot_tell("plugstack", cause, "fix that file"));
     }
     let Some(at) = plugins
         .iter()

@@ -55,7 +55,7 @@ impl Process {
         let unsettled = || {
             Error::new(
                 ErrorKind::Ambiguous,
-                "CUDA_VISIBLE_DEVICES does not settle which GPUs are meant; \
+                "CUDA_VISIBLE_DEVICES is ambiguous here; \
                  export CUDA_DEVICE_ORDER=PCI_BUS_ID and name GPUs that 'gpu-remap show' lists",
             )
         };
