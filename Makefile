@@ -64,7 +64,7 @@ test-all: deps
 SHARD ?= 0/7
 mutants:
 	cargo mutants -p gres-mapper -p slurm-conf --all-features --profile mutants --sharding round-robin --shard $(SHARD) \
-		--output target --jobs 2 -- --tests -- --skip every_subset --skip every_order --skip every_small
+		--output target --jobs 2 --timeout 25 -- --tests -- --skip _subset --skip every_order --skip every_small
 
 lint: deps
 	tools/lint

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from cluster import PLUGIN
+from cluster import PLUGIN, slow
 from products import compile_c
 
 
@@ -23,13 +23,13 @@ def names(report):
     ("node", "expected"),
     [
         ("reversed8", []),
-        ("crossed8", []),
-        ("shards8", []),
-        ("mig6", []),
+        slow("crossed8", []),
+        slow("shards8", []),
+        slow("mig6", []),
         ("misordered8", ["gres-order"]),
-        ("amd8", ["gres-order"]),
-        ("intel6", ["gres-order"]),
-        ("typed4", ["gres-order"]),
+        slow("amd8", ["gres-order"]),
+        slow("intel6", ["gres-order"]),
+        slow("typed4", ["gres-order"]),
         ("display5", ["unmanaged-device"]),
     ],
 )

@@ -25,7 +25,7 @@ def assert_right(cluster, held, mode, result):
         assert [report["GPU_REMAP_DEVICE"] for report in result.reports] == [str(rank) for rank in range(len(held))]
 
 
-@pytest.mark.parametrize("node", ["amd8", slow("mi300"), "intel6", slow("mig6"), slow("typed4")])
+@pytest.mark.parametrize("node", ["amd8", slow("mi300"), slow("intel6"), slow("mig6"), slow("typed4")])
 def test_every_subset_in_every_mode(lab, subsets, node):
     cluster = lab(node)
     for held in subsets(len(cluster.node["slurm_minors"])):
@@ -64,7 +64,7 @@ def test_level_zero_keeps_by_rank_only_where_the_order_fits(lab):
     assert len(crossed.messages) == 1 and "cannot reorder" in crossed.err
 
 
-@pytest.mark.parametrize(("held", "shards"), [([5], 1), ([5], 2), ([2, 3], 4), (HELD, 8), ([0, 7], 3)])
+@pytest.mark.parametrize(("held", "shards"), [slow([5], 1), slow([5], 2), slow([2, 3], 4), (HELD, 8), ([0, 7], 3)])
 def test_a_shard_job_neither_gains_nor_loses_a_gpu(lab, held, shards):
     cluster = lab("shards8", slurm_conf=["SelectTypeParameters=CR_Core,MULTIPLE_SHARING_GRES_PJ"])
     cluster.leave_free(held)
@@ -100,9 +100,9 @@ def test_mps_keeps_its_gpu_and_its_share(lab, constrain):
     ("flags", "variables"),
     [
         ("no_gpu_env", set()),
-        ("nvidia_gpu_env", {"CUDA_VISIBLE_DEVICES"}),
+        slow("nvidia_gpu_env", {"CUDA_VISIBLE_DEVICES"}),
         ("nvidia_gpu_env,opencl_env", {"CUDA_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL"}),
-        ("amd_gpu_env,intel_gpu_env", set()),
+        slow("amd_gpu_env,intel_gpu_env", set()),
     ],
 )
 def test_flags_in_gres_conf_decide_which_variables_are_set(lab, flags, variables):
@@ -125,7 +125,8 @@ def detected(node, uuids=False):
 
 @BOTH_SOURCES
 @pytest.mark.parametrize(
-    ("name", "method"), [("misordered8", "nvml"), ("misordered8", "nvidia"), ("amd8", "rsmi"), ("intel6", "oneapi")]
+    ("name", "method"),
+    [("misordered8", "nvml"), ("misordered8", "nvidia"), slow("amd8", "rsmi"), slow("intel6", "oneapi")],
 )
 def test_autodetect(lab, plugin, name, method):
     node = load_node(name)
@@ -158,7 +159,7 @@ def test_gpus_that_slurm_names_by_uuid_stay_so(lab, build):
 
 @BOTH_SOURCES
 @pytest.mark.parametrize(
-    ("gres", "minors"), [("gpu:a100:2,gpu:t4:2", [1, 3, 0, 2]), ("gpu:t4:2,gpu:a100:2", [0, 2, 1, 3])]
+    ("gres", "minors"), [("gpu:a100:2,gpu:t4:2", [1, 3, 0, 2]), slow("gpu:t4:2,gpu:a100:2", [0, 2, 1, 3])]
 )
 def test_two_models_in_either_type_order(lab, plugin, gres, minors):
     cluster = lab("typed4", plugin, {"gres": gres, "slurm_minors": minors})

@@ -10,7 +10,7 @@ OURS = "GPU_REMAP_DEVICE GPU_REMAP_PCI_IDS GPU_REMAP_UUIDS LOCAL_RANK UCX_NET_DE
 
 @pytest.mark.parametrize(
     ("node", "constrain"),
-    [("misordered8", "yes"), ("mig6", "yes"), ("crossed8", "no")]
+    [("misordered8", "yes"), slow("mig6", "yes"), ("crossed8", "no")]
     + [slow(node, "yes") for node in ("reversed8", "display5", "crossed8", "shards8", "amd8", "intel6", "typed4")],
 )
 def test_it_matches_the_plugin_in_every_mode(lab, subsets, node, constrain):
@@ -44,7 +44,7 @@ def test_it_repairs_the_reported_job_with_no_plugin_and_replaces_itself(lab):
     cluster.run("srun --gpus=1 gpu-remap exec -- sh -c 'test $$ = $SLURM_TASK_PID'")
 
 
-@pytest.mark.parametrize("words", ["repair", "by-rank,uuid", "per-task,nic,local-rank"])
+@pytest.mark.parametrize("words", [slow("repair"), slow("by-rank,uuid"), "per-task,nic,local-rank"])
 def test_twice_or_under_the_plugin_changes_nothing_more(scattered, words):
     again = f"gpu-remap exec --remap {words} --"
     compare = f"bash -c 'diff <(env -u _ | sort) <({again} env -u _ | sort)'"

@@ -54,10 +54,10 @@ def test_a_gres_conf_edited_since_slurmd_read_it_is_caught_by_the_cgroup(lab):
     ("damage", "cause"),
     [
         ("rm -r /proc/driver/nvidia", "no GPU driver reports"),
-        (f"rm {INFORMATION}", INFORMATION),
+        slow(f"rm {INFORMATION}", INFORMATION),
         (f"head -c 999 /bin/bash >{INFORMATION}", "no valid Device Minor"),
         (f"sed -i 's/Minor:.*/Minor: 3/' {INFORMATION}", "same Device Minor"),
-        (f"yes | head -c 1M >{INFORMATION}", "over 64 KiB"),
+        slow(f"yes | head -c 1M >{INFORMATION}", "over 64 KiB"),
         ("rm /dev/nvidia4", "/dev/nvidia4"),
     ],
 )
@@ -121,7 +121,7 @@ def test_forged_variables_win_no_other_gpu(lab, constrain):
         assert cluster.uses(cluster.sbatch(f"{JOB} {exported} --gpu-remap", "task-report")) == [HELD]
 
 
-@pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", "SLURM_JOB_GPUS=0,4"])
+@pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", slow("SLURM_JOB_GPUS=0,4")])
 def test_a_step_without_gpus_cannot_name_some(lab, forged):
     cluster = lab("crossed8", constrain="no")
     for result in (
@@ -143,12 +143,12 @@ def test_a_forged_option_is_refused(lab):
 @pytest.mark.parametrize(
     "hook",
     [
-        "LocalInit",
+        slow("LocalInit"),
         "LocalInitPostOpt",
         "LocalLocalUserInit",
-        "AllocatorInitPostOpt",
-        "RemoteInit",
-        "RemoteInitPostOpt",
+        slow("AllocatorInitPostOpt"),
+        slow("RemoteInit"),
+        slow("RemoteInitPostOpt"),
         "RemoteUserInit",
         "RemoteTaskPostFork",
         "RemoteTaskInit",

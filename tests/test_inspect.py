@@ -42,7 +42,7 @@ def test_show_draws_the_node_and_colours_only_a_terminal(scattered):
     assert "\x1b[1m" in scattered.run("script -qec 'gpu-remap show' /dev/null").out
 
 
-@pytest.mark.parametrize("node", ["amd8", "intel6", "mig6"])
+@pytest.mark.parametrize("node", ["amd8", slow("intel6"), slow("mig6")])
 def test_show_and_doctor_know_every_vendor(lab, node):
     cluster = lab(node)
     cluster.leave_free([1, 4])

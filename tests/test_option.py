@@ -1,7 +1,7 @@
 """How `--gpu-remap` and the site's arguments reach a step, and what happens when nobody asks."""
 
 import pytest
-from cluster import PLUGIN, REPORTED
+from cluster import PLUGIN, REPORTED, slow
 
 HELD = [1, 2, 3, 7]
 BROKEN = [2, 3, 7]
@@ -88,7 +88,7 @@ def test_a_step_that_did_not_ask_reads_no_file_and_one_that_did_opens_no_gpu(lab
     assert not [line for line in asked if "open" in line and '"/dev/nvidia' in line]
 
 
-@pytest.mark.parametrize("argument", ["default=by-rnak", "gres_conf=relative", "colour"])
+@pytest.mark.parametrize("argument", ["default=by-rnak", slow("gres_conf=relative"), slow("colour")])
 def test_a_typo_in_plugstack_conf_stops_no_job(lab, argument):
     cluster = lab(plugstack=f"required {PLUGIN} {argument}")
     cluster.leave_free(HELD)

@@ -1,6 +1,7 @@
 """`by-rank` and `per-task` give each task the GPU and the card nearest its CPUs. In the lab, CPU N is NUMA domain N."""
 
 import pytest
+from cluster import slow
 
 HELD = [1, 2, 5, 7]
 CROSSED = "-n4 --gpus-per-task=1 --cpu-bind=map_cpu:0,1,1,0"
@@ -18,7 +19,7 @@ def own_gpus(cluster, result):
     return [gpus[int(report["GPU_REMAP_DEVICE"])] for gpus, report in zip(cluster.uses(result), result.reports)]
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [slow(1), 2])
 @pytest.mark.parametrize("mode", ["by-rank", "per-task"])
 def test_tasks_get_gpus_and_cards_in_their_own_domain_and_peers_stay_openable(lab, nodes, mode):
     cluster = lab("crossed8", nodes=nodes)

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import runtimes
-from cluster import LAB, PLUGIN
+from cluster import LAB, PLUGIN, slow
 from products import PROJECT
 
 HELD = [1, 2, 3, 7]
@@ -18,8 +18,8 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
     [
         "1 --node=crossed8 --constrain=no --nodes=2",
         "2 --node=amd8 --default=repair",
-        "3 --node=typed4 --default=repair --cgroup=v1",
-        "4 --node=misordered8 --exec",
+        slow("3 --node=typed4 --default=repair --cgroup=v1"),
+        slow("4 --node=misordered8 --exec"),
     ],
 )
 def test_random_jobs(as_root, build, words):
@@ -121,7 +121,7 @@ def test_a_node_without_the_plugin_is_named_by_doctor_and_by_the_sites_task_prol
     assert len(cluster.run(f"{step} task-report").reports) == 2
 
 
-@pytest.mark.parametrize("binding", ["per_task:2", "mask_gpu:3,1"])
+@pytest.mark.parametrize("binding", ["per_task:2", slow("mask_gpu:3,1")])
 @pytest.mark.parametrize("way", ["--gpu-remap={}", "gpu-remap exec --remap {} --"])
 def test_no_task_is_placed_unless_all_are(lab, binding, way):
     cluster = lab("crossed8")

@@ -9,6 +9,7 @@ mod network;
 mod outcomes;
 mod runtimes;
 mod scene;
+mod shares;
 #[cfg(feature = "serde")]
 mod snapshots;
 mod stock;

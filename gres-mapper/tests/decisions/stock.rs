@@ -99,6 +99,10 @@ fn the_example_nodes_are_laid_out_as_published() {
         ["112-127", "64-127"]
     );
     assert_eq!(dgx.domains[5].distances, [32, 32, 32, 32, 12, 10, 12, 12]);
+    assert_eq!(
+        examples::node("gh200").unwrap().gres[1].cpus.to_string(),
+        "72-143"
+    );
     let files = ["reversed8", "gh200", "lumi-g"]
         .map(|name| examples::node(name).unwrap().gpus[1].file().to_string());
     assert_eq!(
