@@ -24,3 +24,10 @@ fn a_host_list_matches_exactly_the_names_that_it_expands_to() {
         );
     }
 }
+
+#[test]
+fn a_malformed_or_endless_name_is_refused() {
+    for list in ["n1]", "n[1", "n[2-1]", "n[+1]", &"n[1]".repeat(17)] {
+        assert!(matches(list, "n1").is_err(), "{list}");
+    }
+}

@@ -114,3 +114,16 @@ fn fake_gpus_conf_replaces_detection() {
     );
     assert!(Detected::from_fake_gpus("m|4").is_err());
 }
+
+#[test]
+fn a_node_can_turn_detection_off_and_has_at_most_1024_gpus() {
+    let read = |text: &str| GresConf::read("gres.conf", "n1", &mut |_| Ok(text.to_owned()));
+    assert_eq!(
+        read("AutoDetect=nvml\nNodeName=n1 AutoDetect=off")
+            .unwrap()
+            .auto_detect,
+        slurm_conf::AutoDetect::Off
+    );
+    assert!(read("Name=gpu Count=1024").is_ok());
+    assert!(read("Name=gpu Count=1000\nName=gpu Count=100").is_err());
+}

@@ -280,3 +280,40 @@ fn by_rank_stops_all_of_a_nodes_tasks_or_none() {
     assert!(stops("0x1,0x2", "4"));
     assert!(!stops("0x1,0x3*2", "4") && !stops("0x1,0x3*2", "4,5"));
 }
+
+#[test]
+fn closest_is_placed_where_every_task_is_near_all_the_steps_gpus() {
+    let bound = "SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5 CUDA_VISIBLE_DEVICES=0,1 SLURMD_TRES_BIND=gres/gpu:closest";
+    let task = process(
+        0,
+        false,
+        &format!("{bound} SLURM_CPU_BIND_TYPE=map_cpu: SLURM_CPU_BIND_LIST=0,1"),
+    );
+    let mut here = here("4,5");
+    here.has_cores = true;
+    here.node
+        .gpus
+        .iter_mut()
+        .for_each(|gpu| gpu.locality.cpus = here.online.clone());
+    assert_eq!(exec("per-task,strict", &task, &here).0, "0");
+}
+
+#[test]
+fn without_constraindevices_a_list_that_may_be_positions_or_is_too_short_is_not_the_step() {
+    for variables in [
+        "SLURM_STEP_GPUS=0,1 SLURMD_TRES_BIND=gres/gpu:closest",
+        "SLURM_STEP_GPUS=5",
+    ] {
+        let task = process(0, false, &format!("SLURM_GPUS_ON_NODE=2 {variables}"));
+        assert!(task.as_task(&here("")).is_err(), "{variables}");
+    }
+}
+
+#[test]
+fn a_lone_launcher_gets_back_the_gpus_that_slurm_lost_and_a_gpu_without_a_file_is_no_instance() {
+    let lone = "SLURM_GTIDS=0 SLURM_GPUS_ON_NODE=4 SLURMD_TRES_BIND=gres/gpu:none CUDA_VISIBLE_DEVICES=2,3";
+    let worker = process(0, true, &format!("{lone} LOCAL_RANK=0 LOCAL_WORLD_SIZE=2"));
+    let mut here = here("2-5");
+    here.node.gres[0].files.clear();
+    assert_eq!(exec("per-task", &worker, &here).0, "0,1");
+}

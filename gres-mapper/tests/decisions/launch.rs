@@ -264,3 +264,31 @@ fn a_container_without_gpus_is_no_fault_of_the_node_and_a_default_passes_it_in_s
     );
     assert!(matches!(outcome("default=strict"), Outcome::Fail(_)));
 }
+
+#[test]
+fn a_gpu_of_the_step_that_cannot_be_opened_is_a_fault_of_the_node() {
+    let node = Node::uniform(4);
+    let error = step("1,2", 1)
+        .verify(&node, &node.files()[1..2])
+        .unwrap_err();
+    assert_eq!(error.kind(), gres_mapper::ErrorKind::NodeMismatch);
+    assert!(
+        error
+            .to_string()
+            .starts_with("GPU 2 of this step is /dev/nvidia2")
+    );
+}
+
+#[test]
+fn a_binding_that_gives_the_count_that_was_asked_for_is_no_cause_for_a_warning() {
+    let node = Node::uniform(4);
+    let mut step = step("0-3", 2);
+    step.gpus_per_task = Some(2);
+    for (words, binding) in [("repair", "per_task:2"), ("per-task", "per_task:1")] {
+        let bound = format!("SLURMD_TRES_BIND=gres/gpu:{binding} SLURM_STEP_GPUS=0,1");
+        assert_eq!(
+            warnings(&node, &step, words, &task(&node, &step, 0, &bound)),
+            ""
+        );
+    }
+}

@@ -98,3 +98,20 @@ fn any_list_of_ranges_holds_exactly_its_numbers() {
         );
     }
 }
+
+#[test]
+fn a_list_has_no_more_items_than_there_are_numbers() {
+    let zeros = |count: usize| vec!["0"; count].join(",").parse::<GresSet>();
+    assert!(zeros(1024).is_ok() && zeros(1025).is_err());
+}
+
+#[test]
+fn a_version_belongs_to_the_release_of_its_first_two_numbers() {
+    assert_eq!(
+        "24.05.8"
+            .parse::<gres_mapper::SlurmVersion>()
+            .unwrap()
+            .release(),
+        (24, 5)
+    );
+}

@@ -1,7 +1,8 @@
 //! Which card the word `nic` names.
 
 use crate::scene::{assert_has, mapped, step, task, warnings};
-use gres_mapper::{Node, Port};
+use gres_mapper::placement::nearest_ports;
+use gres_mapper::{Locality, Node, Port};
 
 fn node(gpus: u8, cards: usize) -> Node {
     let mut node = Node::uniform(gpus);
@@ -82,4 +83,51 @@ fn a_port_that_ucx_cannot_drive_is_never_named() {
         "UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA",
     );
     assert!(warnings(&node, &step, "nic", &task).contains("no active port"));
+}
+
+#[test]
+fn ethernet_beats_infiniband_only_if_it_is_faster_and_no_management_port() {
+    for (infiniband, ethernet, expected) in [
+        (200, 400, "mlx5_1"),
+        (200, 200, "mlx5_0"),
+        (200, 100, "mlx5_0"),
+        (40, 50, "mlx5_0"),
+    ] {
+        let mut node = node(1, 2);
+        node.ports[0].rate = infiniband;
+        node.ports[1].rate = ethernet;
+        node.ports[1].infiniband = false;
+        assert_eq!(
+            nearest_ports(&node, &Locality::default())[0].card,
+            expected,
+            "{infiniband} and {ethernet}"
+        );
+    }
+}
+
+#[test]
+fn without_a_table_of_distances_a_card_in_the_gpus_own_domain_is_nearest() {
+    let mut node = node(1, 2);
+    node.gpus[0].locality.numa = Some(1);
+    node.ports[0].locality.numa = Some(0);
+    node.ports[1].locality.numa = Some(1);
+    assert_eq!(
+        nearest_ports(&node, &node.gpus[0].locality),
+        [&node.ports[1]]
+    );
+}
+
+#[test]
+fn unplaced_tasks_that_pick_one_gpu_by_rank_take_its_cards_in_turn() {
+    let node = node(2, 4);
+    let step = step("0,1", 4);
+    for (rank, card) in ["mlx5_0", "mlx5_1", "mlx5_2", "mlx5_3"]
+        .into_iter()
+        .enumerate()
+    {
+        assert_has(
+            &mapped(&node, &step, "nic", &task(&node, &step, rank, "")),
+            &format!("MV2_IBA_HCA={card}"),
+        );
+    }
 }

@@ -48,6 +48,9 @@ fn a_damaged_or_newer_one_is_refused() {
     assert!(is_refused(
         |node| node.gpus[0].locality.bridges = vec![String::new(); 65]
     ));
+    assert!(!is_refused(
+        |node| node.gpus[0].locality.bridges = vec![String::new(); 64]
+    ));
     assert!(is_refused(|node| node.gpus[1].minor = node.gpus[0].minor));
     assert!(!is_refused(
         |node| node.gres = vec![node.gres[0].clone(); 1024]
