@@ -1,7 +1,7 @@
 //! What one mapping exported reaches no later step or job.
 
 use crate::scene::{assert_has, env, mapped, node_of, step, task};
-use gres_mapper::mapping::{after_launch, before_launch};
+use gres_mapper::mapping::{Start, after_launch, before_launch};
 use gres_mapper::{Environment, Node, Port, Task, Vendor};
 
 const FROM_SLURM: &str =
@@ -111,4 +111,16 @@ fn forged_notes_touch_no_other_variable_and_a_huge_value_is_not_kept() {
         &env(&format!("CUDA_VISIBLE_DEVICES={}", "/".repeat(100_000))),
     );
     assert!(huge.get("GPU_REMAP_UNDO").unwrap().len() < 1000);
+}
+
+#[test]
+fn a_task_that_is_not_mapped_loses_an_outer_mapping_but_not_its_own() {
+    let mut env = map(&nodes()[0], "per-task,nic", &env(FROM_SLURM));
+    assert_eq!(Start::unmapped(&env).changes, []);
+    env.set("SLURM_STEP_ID", Some("1"));
+    env.apply(&Start::unmapped(&env).changes);
+    assert_has(
+        &env,
+        "UCX_NET_DEVICES APPTAINERENV_CUDA_VISIBLE_DEVICES GPU_REMAP_STATE",
+    );
 }

@@ -117,3 +117,32 @@ fn the_example_nodes_are_laid_out_as_published() {
         (1, 2)
     );
 }
+
+#[test]
+fn each_example_has_its_published_domains_and_cores() {
+    // Each GPU's NUMA domain, then the CPUs of the first GPU's domain and of its socket.
+    for (name, expected) in [
+        ("reversed8", "00001111 0-23 0-23"),
+        ("dgx-a100", "33117755 48-63 0-63"),
+        ("dgx-h100", "00001111 0-55 0-55"),
+        ("perlmutter", "3210 48-63 0-63"),
+        ("lumi-g", "33110022 48-63 0-63"),
+        ("aurora", "000111 0-51 0-51"),
+        ("gh200", "0123 0-71 0-71"),
+    ] {
+        let node = examples::node(name).unwrap();
+        let domains: String = node
+            .gpus
+            .iter()
+            .map(|gpu| gpu.locality.numa.unwrap().to_string())
+            .collect();
+        assert_eq!(
+            format!(
+                "{domains} {} {}",
+                node.gpus[0].locality.cpus, node.gres[0].cpus
+            ),
+            expected
+        );
+    }
+    assert_eq!(examples::node("lumi-g").unwrap().gpus[0].pci.bus(), 0xc1);
+}
