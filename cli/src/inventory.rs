@@ -2,11 +2,10 @@
 
 use gres_mapper::mapping::{AllocatedGpu, gpus_of};
 use gres_mapper::placement::nearest_ports;
-use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress, Request};
-use serde::Serialize;
-
 use gres_mapper::runtime::Device;
 use gres_mapper::slurm::inference::{NodeView, Process};
+use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress, Request};
+use serde::Serialize;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -1,5 +1,8 @@
 //! Numbers and messages as text. This module is outside the stable API.
 
+use std::fmt::Display;
+
+use crate::List;
 pub use crate::model::numbers::{digits_in, ranges};
 
 /// Makes outside text fit for a message: short, and with nothing that a terminal would act on.
@@ -22,4 +25,9 @@ pub fn escaped(text: &str) -> String {
         }
     }
     safe
+}
+
+/// The items with commas between.
+pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().collect::<List<_>>().to_string()
 }

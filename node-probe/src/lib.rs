@@ -16,9 +16,8 @@ mod topology;
 
 use std::path::PathBuf;
 
-use gres_mapper::{DeviceFile, Error, Gpu, Node};
-
 pub use files::read_text;
+use gres_mapper::{DeviceFile, Error, Gpu, Node};
 pub use slurm::SlurmFiles;
 pub use topology::Core;
 

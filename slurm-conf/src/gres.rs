@@ -1,12 +1,11 @@
 //! The GPU lines of `gres.conf` that apply to one node.
 
+use gres_mapper::slurm::MAX_GRES;
+use gres_mapper::text::{digits_in, printable};
+use gres_mapper::{CpuSet, Error, ErrorKind, Selector, Vendor};
+
 use super::hostlist;
 use super::syntax::{self, Line, Load};
-use gres_mapper::slurm::MAX_GRES;
-use gres_mapper::text::digits_in;
-use gres_mapper::text::printable;
-use gres_mapper::{CpuSet, Selector, Vendor};
-use gres_mapper::{Error, ErrorKind};
 
 const KEYS: [&str; 13] = [
     "NodeName",

@@ -1,10 +1,10 @@
 //! From `gres.conf` to GRES indices, the way `slurmd` orders them.
 
+use gres_mapper::slurm::MAX_GRES;
+use gres_mapper::{Error, ErrorKind, Gpu, Selector, Vendor};
+
 use super::gres::{AutoDetect, GresConf, GresLine, link_position, selectors};
 use super::hostlist;
-use gres_mapper::slurm::MAX_GRES;
-use gres_mapper::{Error, ErrorKind};
-use gres_mapper::{Gpu, Selector, Vendor};
 
 /// A GPU that `AutoDetect` finds.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

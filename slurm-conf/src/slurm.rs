@@ -1,10 +1,11 @@
 //! The few settings of `slurm.conf` and `cgroup.conf` that bear on GPUs. Others are passed over.
 
-use super::hostlist;
-use super::syntax::{self, Load};
 use gres_mapper::Error;
 use gres_mapper::slurm::MAX_GRES;
 use gres_mapper::text::digits_in;
+
+use super::hostlist;
+use super::syntax::{self, Load};
 
 /// What `slurm.conf` says for one node.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

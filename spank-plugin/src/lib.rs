@@ -20,10 +20,9 @@ mod ffi;
 mod srun;
 mod stepd;
 
-use slurm_spank::{Context, SpankHandle};
-
 use config::Config;
 use ffi::CommandEnvironment;
+use slurm_spank::{Context, SpankHandle};
 use stepd::task_init::TaskInit;
 use stepd::{task_post_fork, user_init};
 

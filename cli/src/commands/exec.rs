@@ -1,22 +1,21 @@
 //! `gpu-remap exec`: the plugin's mapping, made from inside the task.
 
+use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
+use clap::{Args, ValueHint};
 use gres_mapper::mapping::{Outcome, Start};
 use gres_mapper::slurm::Binding;
+use gres_mapper::slurm::inference::Process;
 use gres_mapper::{Error, Mode, Request};
+use node_probe::Probe;
 
 use super::{WORDS, WORDS_IN_FULL};
 use crate::machine::NO_GPU;
 use crate::output::warn;
 use crate::{process, rendezvous, sigpipe};
-use clap::Args;
-use clap::ValueHint;
-use gres_mapper::slurm::inference::Process;
-use node_probe::Probe;
-use std::ffi::OsString;
 
 #[derive(Args)]
 #[command(args_override_self = true)]

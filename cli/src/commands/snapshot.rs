@@ -8,8 +8,7 @@ use gres_mapper::snapshot::{MAX_BYTES, Snapshot};
 use gres_mapper::{CpuSet, Node, SlurmVersion};
 use node_probe::Probe;
 
-use crate::machine::Files;
-use crate::machine::{self, NO_GPU};
+use crate::machine::{self, Files, NO_GPU};
 use crate::output::print_json;
 use crate::verdict::{Failure, Verdict};
 

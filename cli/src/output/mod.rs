@@ -5,8 +5,8 @@ pub mod finding;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
-use gres_mapper::List;
 use gres_mapper::text::escaped;
+pub use gres_mapper::text::listed;
 use serde::Serialize;
 
 use crate::verdict::Failure;
@@ -111,11 +111,6 @@ pub fn warn(message: &str) {
 /// A table cell for something that may be unknown.
 pub fn cell(value: Option<impl Display>) -> String {
     value.map_or("-".to_owned(), |value| value.to_string())
-}
-
-/// The items with commas between.
-pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    items.into_iter().collect::<List<_>>().to_string()
 }
 
 /// "1 GPU", "2 GPUs"

@@ -3,7 +3,6 @@
 mod batch;
 mod origin;
 
-use gres_mapper::slurm::Binding;
 use gres_mapper::slurm::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::{Environment, Error, Gpu};
 use node_probe::Probe;
@@ -75,30 +74,22 @@ fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, 
     } else {
         None
     };
-    // Only a task that reaches more GPUs than it was told of may be sharing them.
-    let reached = node.gres.iter().filter(|gres| gres.is_among(&open)).count();
-    let told = process
-        .env
-        .get("SLURM_STEP_GPUS")
-        .map_or(0, |list| list.split(',').count());
-    let may_share = is_bound && Binding::of_task(&process.env) != Binding::None && reached > told;
-    let slurm = if may_share {
-        machine::slurm_version()
-    } else {
-        None
-    };
     let online = process
         .env
         .get("SLURM_CPU_BIND_LIST")
         .map(|_| probe.online_cpus())
         .unwrap_or_default();
-    Ok(NodeView {
+    let mut here = NodeView {
         node,
         open,
         absent,
         has_cores,
         job_gpus,
-        slurm,
+        slurm: None,
         online,
-    })
+    };
+    if process.needs_slurm_version(&here) {
+        here.slurm = machine::slurm_version();
+    }
+    Ok(here)
 }

@@ -52,16 +52,12 @@ pub(super) fn given_by_slurm(
 
 /// Whether a bound task's `SLURM_STEP_GPUS` holds positions in the step, where it should hold indices.
 fn is_told_positions(plan: &Plan) -> Result<bool, Error> {
-    let held = &plan.step.gpus;
     let by_uuid = plan
         .node
         .gres
         .iter()
         .any(|gres| gres.uuid.is_some() || gres.is_instance());
-    let positions_are_indices = held
-        .last()
-        .is_some_and(|last| last.0 as usize + 1 == held.len());
-    if by_uuid || positions_are_indices {
+    if by_uuid || plan.step.gpus.counts_from_zero() {
         return Ok(false);
     }
     // A bound task that can open the whole of a constrained step is sharing, whatever we were told.

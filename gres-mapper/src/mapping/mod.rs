@@ -15,12 +15,13 @@ mod record;
 mod selection;
 pub(crate) mod undo;
 
-use crate::{Change, GresIndex, List, Ordinal};
 pub use allocation::AllocatedGpu;
 pub use outcome::{Outcome, Start, leftovers, stand_in_for_binding};
 pub use plan::{Plan, placement_of, plan, plan_with_placement, reaches_all};
 pub use record::Record;
 pub use undo::{UNDO_NOTES, after_launch, before_launch};
+
+use crate::{Change, GresIndex, List, Ordinal};
 
 /// What one task gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

@@ -36,7 +36,7 @@ pub fn before_launch(env: &Environment) -> Vec<Change> {
 /// Those stay: Slurm's new value can equal the one that we wrote.
 pub fn after_launch(env: &Environment) -> Vec<Change> {
     let mut changes = restoration(env);
-    changes.retain(|change| !is_slurms(&change.name));
+    changes.retain(|change| !slurm_may_write(&change.name));
     env.difference(changes)
 }
 
@@ -56,7 +56,7 @@ pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
             |changes: &'_ [Change]| changes.iter().rposition(|change| change.name == name);
         let now = env.get(name);
         let original = last_in(&restoring).map_or(now, |at| restoring[at].value.as_deref());
-        let unless_wanted = if is_slurms(name) { now } else { original };
+        let unless_wanted = if slurm_may_write(name) { now } else { original };
         let written = last_in(&wanted).map_or(unless_wanted, |at| wanted[at].value.as_deref());
         if written != now {
             changes.push(Change::new(name, written.map(str::to_owned)));
@@ -73,7 +73,7 @@ pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
     env.difference(changes)
 }
 
-fn is_slurms(name: &str) -> bool {
+fn slurm_may_write(name: &str) -> bool {
     name == "SLURM_STEP_GPUS"
         || Selector::SLURM_DEFAULT
             .iter()

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use crate::model::numbers::{digits_in, stored_as_text};
 use crate::text::printable;
-use crate::{CpuSet, DeviceMinor, GresIndex, PciAddress, Selector, Vendor};
-use crate::{Error, ErrorKind};
+use crate::{CpuSet, DeviceMinor, Error, ErrorKind, GresIndex, PciAddress, Selector, Vendor};
 
 /// A node's hardware, and how Slurm sees it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]

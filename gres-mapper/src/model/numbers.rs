@@ -181,6 +181,14 @@ impl<T: fmt::Display> fmt::Display for List<T> {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GresSet(List<GresIndex>);
 
+impl GresSet {
+    /// Whether each index is also its position in the set.
+    pub(crate) fn counts_from_zero(&self) -> bool {
+        self.last()
+            .is_some_and(|last| last.0 as usize + 1 == self.len())
+    }
+}
+
 impl Deref for GresSet {
     type Target = [GresIndex];
 

@@ -5,8 +5,7 @@ use std::str::FromStr;
 
 use crate::model::numbers::{digits_in, stored_as_text};
 use crate::text::printable;
-use crate::{CpuSet, DeviceFile, Environment, GresIndex, GresSet, Node, slurm};
-use crate::{Error, ErrorKind};
+use crate::{CpuSet, DeviceFile, Environment, Error, ErrorKind, GresIndex, GresSet, Node, slurm};
 
 /// What is the same for all of a step's tasks on one node.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -8,10 +8,11 @@ mod solver;
 
 use std::ops::RangeInclusive;
 
-use crate::{Locality, Mode, Node, Step};
 pub use network::nearest_ports;
 pub(crate) use solver::MAX_BINS as MAX_GPUS;
 use solver::solve;
+
+use crate::{Locality, Mode, Node, Step};
 
 /// A GPU's place among its step's GPUs on the node, which stand in PCI order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -7,8 +7,9 @@ mod view;
 
 use std::fmt;
 
-use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal};
 pub use view::{Device, View};
+
+use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal};
 
 /// Whose runtime drives a GPU.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,16 +13,27 @@ pub fn adopt_slurm_names(node: &mut Node, step: &Step) {
         let Some(list) = step.env.get(selector.name()) else {
             continue;
         };
-        let Some(uuids) = step_names(node, &step.gpus, list) else {
-            continue;
+        // The first of Slurm's variables gives the names, and the others repeat them.
+        let is_slurms = if node.selectors.is_empty() {
+            adopt_uuids(node, &step.gpus, list)
+        } else {
+            step_names(node, &step.gpus, list).is_some()
         };
-        if node.selectors.is_empty() {
-            for (index, uuid) in step.gpus.iter().zip(uuids) {
-                node.gres[index.0 as usize].uuid = uuid.map(str::to_owned);
-            }
+        if is_slurms {
+            node.selectors.push(selector);
         }
-        node.selectors.push(selector);
     }
+}
+
+/// If `list` is what Slurm would write for `gpus`, gives them the UUIDs in it, and says so.
+pub(super) fn adopt_uuids(node: &mut Node, gpus: &[GresIndex], list: &str) -> bool {
+    let Some(uuids) = step_names(node, gpus, list) else {
+        return false;
+    };
+    for (index, uuid) in gpus.iter().zip(uuids) {
+        node.gres[index.0 as usize].uuid = uuid.map(str::to_owned);
+    }
+    true
 }
 
 /// The UUID of each of `gpus` that has one in `list`, or `None` if Slurm would not write that list.
@@ -46,12 +57,14 @@ fn step_names<'a>(node: &Node, gpus: &[GresIndex], list: &'a str) -> Option<Vec<
 }
 
 /// Whether `name` is the UUID of this GPU or MIG instance, as far as the driver lets us tell.
-pub fn is_uuid_of(node: &Node, index: GresIndex, name: &str) -> bool {
+fn is_uuid_of(node: &Node, index: GresIndex, name: &str) -> bool {
     let Some(gres) = node.gres.get(index.0 as usize) else {
         return false;
     };
     let fits = match node.gpu_of(gres).and_then(|gpu| gpu.uuid.as_deref()) {
         _ if gres.is_instance() => name.starts_with("MIG-"),
+        // Only NVML lists MIG instances, so `exec` may know one by nothing but its name.
+        _ if gres.files.is_empty() && name.starts_with("MIG-") => true,
         Some(own) => own.eq_ignore_ascii_case(name),
         None => name.starts_with("GPU-"),
     };

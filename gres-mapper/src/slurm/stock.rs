@@ -2,7 +2,8 @@
 
 use super::release::{BINDS_LONE_TASK, SHARING_BY_POSITION};
 use super::{Binding, listed_gpus};
-use crate::{CpuSet, Error, ErrorKind, GresIndex, List, Node, SlurmVersion, Step, Task};
+use crate::text::listed;
+use crate::{CpuSet, Error, ErrorKind, GresIndex, Node, SlurmVersion, Step, Task};
 
 /// A binding, with the numbers that `map_gpu` or `mask_gpu` gives each task.
 struct Bind {
@@ -28,10 +29,6 @@ fn parse(form: &str, tasks: usize) -> Result<Bind, Error> {
         ));
     };
     Ok(Bind { binding, listed })
-}
-
-fn listed<T: std::fmt::Display>(items: impl Iterator<Item = T>) -> String {
-    items.collect::<List<_>>().to_string()
 }
 
 /// The tasks as Slurm starts them under this `--gpu-bind`.

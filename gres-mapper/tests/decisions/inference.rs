@@ -317,3 +317,37 @@ fn a_lone_launcher_gets_back_the_gpus_that_slurm_lost_and_a_gpu_without_a_file_i
     here.node.gres[0].files.clear();
     assert_eq!(exec("per-task", &worker, &here).0, "0,1");
 }
+
+#[test]
+fn slurms_version_is_asked_for_only_where_the_mapping_depends_on_it() {
+    for (held, job, told, expected) in [
+        // Without ConstrainDevices: the step is not known, is known to be in plain numbers, or starts at 0.
+        ("", None, 5, false),
+        ("", Some("4,5"), 5, false),
+        ("", Some("0,1"), 1, false),
+        ("", Some("4,5"), 1, true),
+        ("", Some("1,5"), 5, true),
+        // With it: confined, and sharing.
+        ("5", None, 4, false),
+        ("4,5", None, 1, true),
+    ] {
+        let task = process(1, false, &bound_to(told, 2));
+        let job_gpus = job.map(|list| list.parse().unwrap());
+        let with_version = NodeView {
+            job_gpus: job_gpus.clone(),
+            ..here(held)
+        };
+        let without = NodeView {
+            job_gpus,
+            slurm: None,
+            ..here(held)
+        };
+        let differs = exec("repair", &task, &with_version) != exec("repair", &task, &without);
+        assert_eq!(
+            task.needs_slurm_version(&without),
+            expected,
+            "{held} {job:?} {told}"
+        );
+        assert!(expected || !differs, "{held} {job:?} {told}");
+    }
+}

@@ -1,10 +1,13 @@
 //! What `srun` does about a binding, and what a node does when only some of its tasks could be placed.
 
-use crate::scene::{assert_has, env, mapped, node_of, request, step, task, warnings};
 use gres_mapper::mapping::{Outcome, Start};
-use gres_mapper::slurm::{Launch, SrunOptions, adopt_slurm_names, gpus_per_task, lifted_binding};
-use gres_mapper::slurm::{verify_others_are_closed, verify_own_are_open};
+use gres_mapper::slurm::{
+    Launch, SrunOptions, adopt_slurm_names, gpus_per_task, lifted_binding,
+    verify_others_are_closed, verify_own_are_open,
+};
 use gres_mapper::{DeviceFile, DeviceMinor, Error, Node, Peers, Selector, Vendor};
+
+use crate::scene::{assert_has, env, mapped, node_of, request, step, task, warnings};
 
 const FROM_JOB: &str = "SLURM_TRES_BIND=gres/gpu:per_task:1 SLURM_TRES_PER_TASK=gres/gpu=1";
 const WITH_A_CARD: &str = "gres/gpu:per_task:1+gres/nic:per_task:1";
@@ -290,5 +293,22 @@ fn a_binding_that_gives_the_count_that_was_asked_for_is_no_cause_for_a_warning()
             warnings(&node, &step, words, &task(&node, &step, 0, &bound)),
             ""
         );
+    }
+}
+
+#[test]
+fn a_heterogeneous_step_is_a_launchers_only_if_every_component_is() {
+    let launch = |launcher| Launch {
+        launcher,
+        ..Launch::default()
+    };
+    for (first, second, expected) in [
+        (true, true, true),
+        (true, false, false),
+        (false, true, false),
+    ] {
+        let merged = launch(first).merge(launch(second));
+        let read = Launch::read(&env(&format!("{}={merged}", Launch::VARIABLE)));
+        assert_eq!(read, Some(launch(expected)));
     }
 }

@@ -1,8 +1,9 @@
 //! What one mapping exported reaches no later step or job.
 
-use crate::scene::{assert_has, env, mapped, node_of, step, task};
 use gres_mapper::mapping::{Start, after_launch, before_launch};
 use gres_mapper::{Environment, Node, Port, Task, Vendor};
+
+use crate::scene::{assert_has, env, mapped, node_of, step, task};
 
 const FROM_SLURM: &str =
     "CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=1 ZE_AFFINITY_MASK=1 SLURM_STEP_GPUS=3";

@@ -1,8 +1,9 @@
 //! Which card the word `nic` names.
 
-use crate::scene::{assert_has, mapped, step, task, warnings};
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::{Locality, Node, Port};
+
+use crate::scene::{assert_has, mapped, step, task, warnings};
 
 fn node(gpus: u8, cards: usize) -> Node {
     let mut node = Node::uniform(gpus);

@@ -1,7 +1,8 @@
 //! Which variables a mapping writes, and which it must leave to Slurm, the user and the task's script.
 
-use crate::scene::{assert_has, mapped, node_of, step, task, two_models, warnings};
 use gres_mapper::{DeviceFile, DeviceMinor, Gres, Node, Selector, StepKind, Vendor};
+
+use crate::scene::{assert_has, mapped, node_of, step, task, two_models, warnings};
 
 const AMD_PAIR: &str = "ROCR_VISIBLE_DEVICES=0,1 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
 const PAIR: &str = "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";

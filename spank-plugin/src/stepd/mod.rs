@@ -10,7 +10,6 @@ pub(crate) mod user_init;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gres_mapper::{Error, Node, Step};
-
 use shared::SharedPlacement;
 
 /// What `user_init` found. The tasks inherit it through `fork`.

@@ -15,29 +15,9 @@ pub(crate) fn read(config: &Config, request: Request, step: &Step) -> Result<Nod
     } else {
         ffi::slurm_devices()
     };
-    let mut node = match (own_list, config.gres_conf) {
-        (None, _) => from_files(&probe, config, probe.gpus_in_reach(|_| true)?)?,
-        (Some((devices, constrained)), None) => from_own_list(&probe, &devices, constrained, step)?,
-        (Some((devices, constrained)), Some(path)) => {
-            let node = from_own_list(&probe, &devices, constrained, step)?;
-            // With AutoDetect, the whole list depends on every GPU's minor.
-            let gpus = probe.gpus().unwrap_or_else(|_| node.gpus.clone());
-            let listed = from_files(&probe, config, gpus)?.gres;
-            if !listed
-                .iter()
-                .map(|gres| &gres.files)
-                .eq(node.gres.iter().map(|gres| &gres.files))
-            {
-                return Err(Error::new(
-                    ErrorKind::Configuration,
-                    format!(
-                        "{path} does not list the GPUs as slurmd does; \
-                     ask an administrator to correct gres_conf= in plugstack.conf"
-                    ),
-                ));
-            }
-            node
-        }
+    let mut node = match own_list {
+        Some((devices, constrained)) => from_own_list(&probe, config, &devices, constrained, step)?,
+        None => from_files(&probe, config, probe.gpus_in_reach(|_| true)?)?,
     };
     adopt_slurm_names(&mut node, step);
     verify_own_are_open(step, &node, &probe.open_files(&node))?;
@@ -52,6 +32,7 @@ pub(crate) fn read(config: &Config, request: Request, step: &Step) -> Result<Nod
 
 fn from_own_list(
     probe: &Probe,
+    config: &Config,
     devices: &[SlurmDevice],
     constrained: bool,
     step: &Step,
@@ -65,11 +46,36 @@ fn from_own_list(
             .files
             .extend(probe.device_with_number(device.major, device.minor));
     }
-    // Under cgroup v2 this process can open all the job's GPUs, but the tasks will not.
+    let Some(path) = config.gres_conf else {
+        node.gpus = gpus_for_tasks(probe, &node, step)?;
+        return Ok(node);
+    };
+    // With AutoDetect, the file's list depends on every GPU's minor.
+    node.gpus = probe
+        .gpus()
+        .or_else(|_| gpus_for_tasks(probe, &node, step))?;
+    let listed = from_files(probe, config, node.gpus.clone())?;
+    let files = |node: &Node| {
+        node.gres
+            .iter()
+            .map(|gres| gres.files.clone())
+            .collect::<Vec<_>>()
+    };
+    if files(&listed) != files(&node) {
+        let message = format!(
+            "{path} does not list the GPUs as slurmd does; \
+             ask an administrator to correct gres_conf= in plugstack.conf"
+        );
+        return Err(Error::new(ErrorKind::Configuration, message));
+    }
+    Ok(node)
+}
+
+/// Under cgroup v2 this process can open all the job's GPUs, but the tasks will not.
+fn gpus_for_tasks(probe: &Probe, node: &Node, step: &Step) -> Result<Vec<Gpu>, Error> {
     let for_tasks = node.open_with(&step.gpus);
     let is_managed = |file: DeviceFile| node.gres.iter().any(|gres| gres.files.contains(&file));
-    node.gpus = probe.gpus_in_reach(|file| for_tasks.contains(&file) || !is_managed(file))?;
-    Ok(node)
+    probe.gpus_in_reach(|file| for_tasks.contains(&file) || !is_managed(file))
 }
 
 fn from_files(probe: &Probe, config: &Config, gpus: Vec<Gpu>) -> Result<Node, Error> {

@@ -1,7 +1,8 @@
 //! Memory that the tasks still share with `slurmstepd` and each other after `fork`, and lose at `exec`.
 //! `slurmstepd` only writes to it.
 
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use gres_mapper::Peers;

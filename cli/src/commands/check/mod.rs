@@ -5,15 +5,14 @@ mod gres;
 mod nvml;
 mod plugstack;
 
+use clap::Args;
+use node_probe::Probe;
 use serde::Serialize;
 
-use crate::machine::Files;
-use crate::machine::{self, NO_GPU};
+use crate::machine::{self, Files, NO_GPU};
 use crate::output::finding::Finding;
 use crate::output::{Page, Tone, counted, print_json};
 use crate::verdict::{Failure, Verdict};
-use clap::Args;
-use node_probe::Probe;
 
 #[derive(Default, Serialize)]
 struct Report {

@@ -6,10 +6,11 @@ use std::io::{self, Read, Write};
 use std::net::Shutdown;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
+use gres_mapper::slurm::inference::Process;
+
 use super::Folded;
 use crate::output::finding::Finding;
 use crate::rendezvous::{self, patiently};
-use gres_mapper::slurm::inference::Process;
 
 const MAX_MESSAGE: u64 = 1 << 20;
 

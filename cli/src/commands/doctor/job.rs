@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use gres_mapper::Environment;
+use gres_mapper::slurm::inference::Process;
 use node_probe::Probe;
 
 use super::python;
 use crate::commands::doctor::elf::{Closure, Elf, Loader, beginning};
 use crate::output::finding::Finding;
 use crate::verdict::Failure;
-use gres_mapper::slurm::inference::Process;
 
 const SHELLS: [&str; 7] = ["sh", "bash", "dash", "zsh", "ksh", "csh", "tcsh"];
 /// The names of MPI's C library, in the implementations that we know.

@@ -7,18 +7,18 @@ mod job;
 mod log;
 mod python;
 
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+use job::Job;
+use node_probe::Probe;
 use serde_json::json;
 
 use crate::machine;
 use crate::output::finding::Finding;
 use crate::output::{Page, Tone, listed, print_json};
 use crate::verdict::Verdict;
-use clap::Args;
-use clap::ValueHint;
-use job::Job;
-use node_probe::Probe;
-use std::ffi::OsString;
-use std::path::PathBuf;
 
 /// A finding, and the tasks that have it.
 type Folded = (Finding, Vec<u32>);

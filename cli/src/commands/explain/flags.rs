@@ -3,9 +3,8 @@
 use std::num::NonZeroU16;
 
 use clap::Args;
-use gres_mapper::{CpuSet, GresSet, Node, Step};
-
 use gres_mapper::slurm::{SrunOptions, cpu_bind};
+use gres_mapper::{CpuSet, GresSet, Node, Step};
 
 const MAX_TASKS: usize = 4096;
 

@@ -3,24 +3,23 @@
 mod flags;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
-use gres_mapper::mapping::{Outcome, reaches_all};
-use gres_mapper::{
-    CpuSet, GresIndex, GresSet, Node, Peers, Selector, SlurmVersion, Step, Task, Vendor,
-};
-use serde::Serialize;
-
-use super::snapshot;
-use super::{WORDS, WORDS_IN_FULL};
-use crate::output::{Page, Tone, cell, counted, listed, print_json};
-use crate::verdict::{Failure, Verdict};
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use flags::SrunFlags;
+use gres_mapper::mapping::{Outcome, reaches_all};
 use gres_mapper::runtime::View;
 use gres_mapper::slurm::{Launch, release, stock};
-use gres_mapper::{Error, Request, examples};
-use std::path::PathBuf;
+use gres_mapper::{
+    CpuSet, Error, GresIndex, GresSet, Node, Peers, Request, Selector, SlurmVersion, Step, Task,
+    Vendor, examples,
+};
+use serde::Serialize;
+
+use super::{WORDS, WORDS_IN_FULL, snapshot};
+use crate::output::{Page, Tone, cell, counted, listed, print_json};
+use crate::verdict::{Failure, Verdict};
 
 const SHOWN: [&str; 7] = [
     "SLURM_STEP_GPUS",

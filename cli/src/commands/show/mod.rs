@@ -2,6 +2,8 @@
 
 mod tree;
 
+use clap::Args;
+use node_probe::Probe;
 use serde_json::json;
 
 use crate::inventory::{Inventory, Row, State};
@@ -9,8 +11,6 @@ use crate::machine::{self, NO_GPU};
 use crate::output::{Page, Tone, cell, print_json};
 use crate::process::{self, NO_PLUGIN};
 use crate::verdict::Verdict;
-use clap::Args;
-use node_probe::Probe;
 
 #[derive(Args)]
 pub struct Show {

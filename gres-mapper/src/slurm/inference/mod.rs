@@ -2,17 +2,20 @@
 //!
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
+mod names;
 mod node_view;
 mod pool;
 mod task;
 mod worker;
 
+pub use names::adopt_names;
+pub use node_view::NodeView;
+pub use task::SlurmTask;
+pub use worker::Worker;
+
 use super::Launch;
 use crate::mapping::Record;
 use crate::{Change, Environment};
-pub use node_view::NodeView;
-pub use task::{SlurmTask, adopt_names};
-pub use worker::Worker;
 
 /// What a process knows about itself.
 pub struct Process {

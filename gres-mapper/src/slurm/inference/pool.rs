@@ -1,10 +1,11 @@
 //! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
 
-use crate::mapping::{Outcome, Record, leftovers};
-use crate::{Environment, Error, ErrorKind, GresIndex, Request, Step, StepKind, Task};
-
 use super::{NodeView, Process};
-use crate::{Change, List};
+use crate::mapping::{Outcome, Record, leftovers};
+use crate::slurm::Binding;
+use crate::{
+    Change, Environment, Error, ErrorKind, GresIndex, List, Request, Step, StepKind, Task,
+};
 
 impl Process {
     /// What becomes of this process under `request`.
@@ -23,6 +24,21 @@ impl Process {
         }
         start.changes.splice(..0, self.restored.clone());
         Ok(outcome)
+    }
+
+    /// Whether the mapping depends on Slurm's version, which costs a process to find out. It does
+    /// for a bound task that knows more of its step than it was told of, and may be sharing.
+    pub fn needs_slurm_version(&self, here: &NodeView) -> bool {
+        let (Some(slurm), None) = (&self.slurm, &self.record) else {
+            return false;
+        };
+        let Ok((step, task)) = slurm.with_step(self, here) else {
+            return false;
+        };
+        Binding::of_task(&task.env) != Binding::None
+            && slurm.told(&task.env).len() < step.gpus.len()
+            && !step.gpus.counts_from_zero()
+            && (here.node.constrained || step.sharing != Some(false))
     }
 
     /// The step and the task that this process is to be mapped as.

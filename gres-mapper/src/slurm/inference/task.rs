@@ -1,13 +1,10 @@
 //! A Slurm step, as far as one of its tasks can see it without asking a daemon.
 
-use crate::slurm::{Binding, gpus_per_task, is_uuid_of};
-use crate::{
-    CpuSet, Environment, Error, ErrorKind, Gres, GresIndex, GresSet, Node, Peers, Step, StepKind,
-    Task,
-};
-
 use super::{NodeView, Process};
-use crate::slurm::{cpu_bind, listed_gpus};
+use crate::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus};
+use crate::{
+    CpuSet, Environment, Error, ErrorKind, GresIndex, GresSet, Peers, Step, StepKind, Task,
+};
 
 /// Slurm numbers its batch, interactive and extern steps from here up.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
@@ -119,7 +116,7 @@ impl SlurmTask {
         Ok((step, task))
     }
 
-    fn told(&self, env: &Environment) -> GresSet {
+    pub(super) fn told(&self, env: &Environment) -> GresSet {
         let name = if self.is_job {
             "SLURM_JOB_GPUS"
         } else {
@@ -250,65 +247,4 @@ fn sharing(env: &Environment, step: &GresSet) -> Option<bool> {
     }
     let told = indices(env, "SLURM_STEP_GPUS")?;
     Some(may_be_positions(&told, step.len()))
-}
-
-/// Takes from the task's variables what the files may not say: that Slurm names GPUs by UUID.
-pub fn adopt_names(node: &mut Node, process: &Process) {
-    adopt_instances(node, process);
-    let (Some(task), None) = (&process.slurm, &process.record) else {
-        return;
-    };
-    let names: Vec<&str> = process
-        .env
-        .get("CUDA_VISIBLE_DEVICES")
-        .unwrap_or("")
-        .split(',')
-        .collect();
-    let told = task.told(&process.env);
-    let is_slurms = told.len() == names.len()
-        && told
-            .iter()
-            .zip(names)
-            .all(|(at, name)| is_uuid_of(node, *at, name));
-    if is_slurms && node.gres.iter().all(|gres| gres.uuid.is_none()) {
-        for at in 0..node.gres.len() {
-            node.gres[at].uuid = node.gpu_of(&node.gres[at]).and_then(|gpu| gpu.uuid.clone());
-        }
-    }
-}
-
-/// Only NVML lists MIG instances, so those that `gres.conf` leaves to `AutoDetect` are known by the
-/// UUIDs that the process was given, and by nothing else.
-fn adopt_instances(node: &mut Node, process: &Process) {
-    let names: Vec<&str> = process
-        .env
-        .get("CUDA_VISIBLE_DEVICES")
-        .unwrap_or("")
-        .split(',')
-        .take(1024)
-        .collect();
-    let is_listed = |name: &&str| {
-        node.gres
-            .iter()
-            .any(|gres| gres.uuid.as_deref() == Some(*name))
-    };
-    if !names.iter().all(|name| name.starts_with("MIG-")) || names.iter().all(is_listed) {
-        return;
-    }
-    let indices: Vec<GresIndex> = match (&process.record, &process.slurm) {
-        (Some(record), _) => record.seen.to_vec(),
-        (None, Some(task)) => task.told(&process.env).to_vec(),
-        (None, None) => (0..names.len() as u32).map(GresIndex).collect(),
-    };
-    let Some(last) = indices
-        .iter()
-        .max()
-        .filter(|last| last.0 < 1024 && indices.len() == names.len())
-    else {
-        return;
-    };
-    node.gres = vec![Gres::new(Vec::new()); last.0 as usize + 1];
-    for (index, name) in indices.iter().zip(names) {
-        node.gres[index.0 as usize].uuid = Some(name.to_owned());
-    }
 }

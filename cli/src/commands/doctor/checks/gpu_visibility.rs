@@ -1,13 +1,13 @@
 //! Whether the task sees its GPUs, and can reach those of its peers.
 
 use gres_mapper::slurm::Binding;
+use gres_mapper::slurm::inference::NodeView;
 use gres_mapper::{Mode, Selector, Vendor};
 
 use super::{Check, Finding, Job, Symptom};
 use crate::inventory::{Inventory, State};
 use crate::output::{cell, counted, listed};
 use crate::process::{self, NO_PLUGIN};
-use gres_mapper::slurm::inference::NodeView;
 
 const NAME: &str = "gpu-visibility";
 const REPAIR: &str =

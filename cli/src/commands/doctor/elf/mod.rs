@@ -6,11 +6,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+pub use loader::{Closure, Loader};
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{Dyn, FileHeader, ProgramHeader, SectionHeader, Sym};
 use object::{Endianness, ReadCache, ReadRef};
-
-pub use loader::{Closure, Loader};
 
 /// Only the first part of a larger file is searched for text.
 const MAX_SEARCHED: u64 = 256 << 20;

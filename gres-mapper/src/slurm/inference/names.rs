@@ -1,0 +1,57 @@
+//! Takes from a process's variables what Slurm's files may not say: that Slurm names GPUs by UUID.
+
+use super::Process;
+use crate::slurm::MAX_GRES;
+use crate::slurm::names::adopt_uuids;
+use crate::{Gres, GresIndex, Node};
+
+/// Gives the node's GPUs the names that Slurm uses for them.
+pub fn adopt_names(node: &mut Node, process: &Process) {
+    let Some(list) = process.env.get("CUDA_VISIBLE_DEVICES") else {
+        return;
+    };
+    let gpus: Vec<GresIndex> = match (&process.record, &process.slurm) {
+        (Some(record), _) => record.seen.to_vec(),
+        (None, Some(task)) => task.told(&process.env).to_vec(),
+        (None, None) => (0..MAX_GRES)
+            .zip(list.split(','))
+            .map(|(at, _)| GresIndex(at))
+            .collect(),
+    };
+    let is_as_slurm_left_it = process.slurm.is_some() && process.record.is_none();
+    if list.split(',').all(|name| name.starts_with("MIG-")) {
+        adopt_unlisted_instances(node, &gpus, list);
+    } else if is_as_slurm_left_it && list.split(',').all(|name| name.starts_with("GPU-")) {
+        adopt_whole_gpus(node, &gpus, list);
+    }
+}
+
+/// Instances that `gres.conf` leaves to `AutoDetect` are known by their UUIDs, and by nothing else.
+fn adopt_unlisted_instances(node: &mut Node, gpus: &[GresIndex], list: &str) {
+    let is_listed = |name: &str| {
+        node.gres
+            .iter()
+            .any(|gres| gres.uuid.as_deref() == Some(name))
+    };
+    let Some(last) = gpus.iter().max() else {
+        return;
+    };
+    if list.split(',').all(is_listed) || last.0 >= MAX_GRES {
+        return;
+    }
+    let nameless = vec![Gres::new(Vec::new()); last.0 as usize + 1];
+    let listed = std::mem::replace(&mut node.gres, nameless);
+    if !adopt_uuids(node, gpus, list) {
+        node.gres = listed;
+    }
+}
+
+/// A bound task is told only its own GPUs. If Slurm names those by UUID, it names all so.
+fn adopt_whole_gpus(node: &mut Node, gpus: &[GresIndex], list: &str) {
+    if node.gres.iter().any(|gres| gres.uuid.is_some()) || !adopt_uuids(node, gpus, list) {
+        return;
+    }
+    for at in 0..node.gres.len() {
+        node.gres[at].uuid = node.gpu_of(&node.gres[at]).and_then(|gpu| gpu.uuid.clone());
+    }
+}
