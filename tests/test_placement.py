@@ -1,7 +1,9 @@
 """`by-rank` and `per-task` give each task the GPU and the card nearest its CPUs. In the lab, CPU N is NUMA domain N."""
 
 import pytest
+import runtimes
 from cluster import slow
+from judge import load_node
 
 HELD = [1, 2, 5, 7]
 CROSSED = "-n4 --gpus-per-task=1 --cpu-bind=map_cpu:0,1,1,0"
@@ -130,17 +132,31 @@ def test_the_batch_script_and_an_interactive_shell_keep_all_their_gpus(lab):
         assert "LOCAL_RANK" not in result.out and "GPU_REMAP_DEVICE" not in result.out
 
 
+def test_a_task_gets_the_cards_of_all_its_gpus(crossed):
+    result = crossed.srun("-n2 --gpus=4 --cpu-bind=map_cpu:0,1 --gpu-remap=per-task,nic", OURS)
+    assert [report["UCX_NET_DEVICES"] for report in result.reports] == ["mlx5_2:1,mlx5_3:1", "mlx5_0:1,mlx5_1:1"]
+
+
 @pytest.mark.any_release
-def test_the_pytorch_recipe_picks_a_near_gpu_for_each_rank(lab):
-    """PyTorch needs a GPU to go further than this: `torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))`."""
-    cluster = lab("crossed8", programs=True)
+def test_slingshot_cards_are_named_to_libfabric(lab):
+    cards = load_node("crossed8")["nics"]
+    cards[1] |= {"operstate": "unknown"}
+    cards[3] |= {"operstate": "unknown", "carrier": 0}
+    cluster = lab("crossed8", changes={"nics": [], "slingshot": cards})
     cluster.leave_free(HELD)
-    cluster.write(
-        "/tmp/train.py",
-        "import os\n"
-        "minors = [n for n in range(8) if os.access(f'/dev/nvidia{n}', os.R_OK)]\n"
-        "devices = [minors[int(n)] for n in os.environ['CUDA_VISIBLE_DEVICES'].split(',')]\n"
-        "print(os.environ['SLURM_PROCID'], devices[int(os.environ['LOCAL_RANK'])], len(devices))",
-    )
-    result = cluster.run(f"srun {CROSSED} --gpu-remap=by-rank,local-rank python3 train.py | sort")
-    assert result.out.splitlines() == ["0 5 4", "1 1 4", "2 2 4", "3 7 4"]
+    result = cluster.srun(f"{CROSSED} --gpu-remap=per-task,nic,strict", f"FI_CXI_DEVICE_NAME {OURS}")
+    assert cluster.uses(result) == [[5], [1], [2], [7]] and "UCX" not in result.out
+    assert [report["FI_CXI_DEVICE_NAME"] for report in result.reports] == ["cxi2", "cxi0", "cxi1", "cxi2"]
+    doctor = cluster.run("FI_CXI_DEVICE_NAME=cxi0,cxi3 srun --gpus=1 gpu-remap doctor", check=False)
+    assert "names cxi3, which is down" in doctor.out and "names cxi0" not in doctor.out
+
+
+@pytest.mark.any_release
+def test_tasks_that_share_an_intel_card_share_out_its_tiles(lab):
+    cluster = lab("intel6")
+    for hierarchy in ("FLAT", "COMPOSITE"):
+        result = cluster.run(
+            f"ZE_FLAT_DEVICE_HIERARCHY={hierarchy} srun -n12 --gpus=6 --gpu-remap=per-task task-report"
+        )
+        used = sorted(runtimes.tiles(cluster.node, report) for report in result.reports)
+        assert used == [[(minor, tile)] for minor in range(128, 134) for tile in (0, 1)]

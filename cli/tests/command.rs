@@ -323,3 +323,24 @@ fn exec_keeps_signal_dispositions_as_env_does() {
         );
     }
 }
+
+#[test]
+fn explain_shows_the_cpus_of_both_sides_and_whether_they_are_near() {
+    let line =
+        "explain --example perlmutter --allocation 0,3 -n2 --remap per-task,cpus,nic --step-cpus";
+    let task = &answer(&format!("{line} 0-3,48-51"), b"")["tasks"][0];
+    let side = |name: &str| (task[name]["cpus"].clone(), task[name]["near"].clone());
+    assert_eq!(side("slurm"), (json!("0-3"), json!(false)));
+    assert_eq!(side("remapped"), (json!("48-51"), json!(true)));
+    assert_eq!(
+        task["remapped"]["environment"]["FI_CXI_DEVICE_NAME"],
+        "cxi0"
+    );
+    assert!(
+        run(&format!("{line} 16-19"), b"")
+            .1
+            .contains("numa_node_as_socket")
+    );
+    let (code, _, said) = run(&format!("{line} 60-70"), b"");
+    assert!(code == 2 && said.contains("correct --step-cpus"), "{said}");
+}

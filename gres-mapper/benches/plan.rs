@@ -24,6 +24,8 @@ fn facts(tasks: u32, gpus: u8) -> (Node, Step) {
         tasks as usize,
     );
     step.cpus = (0..tasks).map(|task| part(task, tasks)).collect();
+    step.allocated_cpus = (0..CPUS).collect();
+    node.cores = (0..CPUS / 2).map(|core| part(core, CPUS / 2)).collect();
     (node, step)
 }
 
@@ -43,6 +45,11 @@ fn plan_by_rank(bencher: Bencher, size: (u32, u8)) {
 #[divan::bench(args = SIZES)]
 fn plan_per_task(bencher: Bencher, size: (u32, u8)) {
     plan(bencher, size, "per-task");
+}
+
+#[divan::bench(args = SIZES)]
+fn plan_per_task_with_cpus(bencher: Bencher, size: (u32, u8)) {
+    plan(bencher, size, "per-task,cpus");
 }
 
 fn main() {

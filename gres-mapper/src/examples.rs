@@ -12,7 +12,7 @@
 //! # Ok::<(), gres_mapper::Error>(())
 //! ```
 
-use crate::{CpuSet, DeviceMinor, Domain, Gpu, Node, PciAddress, Vendor};
+use crate::{CpuSet, DeviceMinor, Domain, Gpu, Node, PciAddress, Port, Vendor};
 
 struct Example {
     name: &'static str,
@@ -25,6 +25,11 @@ struct Example {
     domains: u32,
     sockets: u32,
     cores: u32,
+    /// Its network cards, which are spread evenly over its GPUs, in their order.
+    cards: usize,
+    slingshot: bool,
+    /// In Gb/s.
+    rate: u32,
 }
 
 const DGX: Example = Example {
@@ -36,6 +41,9 @@ const DGX: Example = Example {
     domains: 8,
     sockets: 2,
     cores: 128,
+    cards: 8,
+    slingshot: false,
+    rate: 200,
 };
 const HALVES: Example = Example {
     numa: &[0, 0, 0, 0, 1, 1, 1, 1],
@@ -47,6 +55,8 @@ const ONE_SOCKET: Example = Example {
     domains: 4,
     sockets: 1,
     cores: 64,
+    cards: 4,
+    slingshot: true,
     ..DGX
 };
 
@@ -55,12 +65,14 @@ const EXAMPLES: [Example; 7] = [
         name: "reversed8",
         minors: &[3, 2, 1, 0, 7, 6, 5, 4],
         cores: 48,
+        cards: 4,
         ..HALVES
     },
     DGX,
     Example {
         name: "dgx-h100",
         cores: 112,
+        rate: 400,
         ..HALVES
     },
     Example {
@@ -80,6 +92,7 @@ const EXAMPLES: [Example; 7] = [
         vendor: Vendor::Intel,
         numa: &[0, 0, 0, 1, 1, 1],
         cores: 104,
+        slingshot: true,
         ..HALVES
     },
     Example {
@@ -88,7 +101,7 @@ const EXAMPLES: [Example; 7] = [
         domains: 4,
         sockets: 4,
         cores: 288,
-        ..DGX
+        ..ONE_SOCKET
     },
 ];
 
@@ -143,5 +156,18 @@ pub fn node(name: &str) -> Option<Node> {
         )
     };
     node.domains = (0..domains).map(domain).collect();
+    node.ports = (0..example.cards)
+        .map(|at| card(example, at, &node.gpus))
+        .collect();
     Some(node)
+}
+
+fn card(example: &Example, at: usize, gpus: &[Gpu]) -> Port {
+    let mut port = if example.slingshot {
+        Port::slingshot(&format!("cxi{at}"), example.rate)
+    } else {
+        Port::new(&format!("mlx5_{at}"), 1, example.rate)
+    };
+    port.locality = gpus[at * gpus.len() / example.cards].locality.clone();
+    port
 }

@@ -28,7 +28,15 @@ const MODES: [(&str, Mode); 4] = [
     ("per-task", Mode::PerTask),
     ("off", Mode::Off),
 ];
-const OPTIONS: [&str; 5] = ["uuid", "nic", "local-rank", "verbose", "strict"];
+const OPTIONS: [&str; 7] = [
+    "uuid",
+    "cpus",
+    "nic",
+    "local-rank",
+    "torch",
+    "verbose",
+    "strict",
+];
 
 impl Mode {
     /// Whether the mode chooses GPUs by distance, and does not keep Slurm's choice.
@@ -56,10 +64,14 @@ pub struct Request {
     pub mode: Mode,
     /// Name GPUs by UUID.
     pub uuid: bool,
-    /// Point UCX and MVAPICH at the nearest network card.
+    /// Bind each task to its share of the step's CPUs, those nearest its GPUs. Only for a mode that places.
+    pub cpus: bool,
+    /// Point UCX, MVAPICH or libfabric at the nearest network cards.
     pub nic: bool,
     /// Export `LOCAL_RANK`.
     pub local_rank: bool,
+    /// Export `LOCAL_RANK`, `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    pub torch: bool,
     /// Report each task's mapping.
     pub verbose: bool,
     /// Fail the task where the mapping cannot be established.
@@ -70,14 +82,20 @@ pub struct Request {
 
 impl Request {
     /// In the order of [`OPTIONS`].
-    fn options(&mut self) -> [&mut bool; 5] {
+    fn options(&mut self) -> [&mut bool; 7] {
         [
             &mut self.uuid,
+            &mut self.cpus,
             &mut self.nic,
             &mut self.local_rank,
+            &mut self.torch,
             &mut self.verbose,
             &mut self.strict,
         ]
+    }
+
+    pub(crate) fn exports_local_rank(self) -> bool {
+        self.local_rank || self.torch
     }
 
     /// Whether the answer depends on NUMA domains and PCI bridges.
@@ -113,6 +131,14 @@ impl FromStr for Request {
             } else {
                 return Err(refusal(&format!("unknown word '{}'", printable(word))));
             }
+        }
+        if request.cpus && !request.mode.places() {
+            let message = format!(
+                "cpus chooses CPUs and GPUs together, but {} keeps Slurm's choice of GPUs; \
+                 use by-rank,cpus or per-task,cpus",
+                request.mode
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
         }
         Ok(request)
     }

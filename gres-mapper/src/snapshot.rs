@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::cpus::MAX_CPUS;
 use crate::text::printable;
 use crate::{Error, ErrorKind, Node, SlurmVersion};
 
@@ -89,6 +90,15 @@ fn contradiction(node: &Node) -> Option<String> {
     .any(|count| *count > MAX_DEVICES)
     {
         return Some(format!("over {MAX_DEVICES} devices of one kind"));
+    }
+    if node
+        .cores
+        .iter()
+        .map(|core| u64::from(core.len()))
+        .sum::<u64>()
+        > MAX_CPUS.into()
+    {
+        return Some(format!("cores with over {MAX_CPUS} threads"));
     }
     if node
         .gpus

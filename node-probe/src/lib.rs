@@ -1,12 +1,14 @@
 //! Reads `/proc`, `/sys`, `/dev` and Slurm's files into the mapper's types.
 //!
-//! It only reads, never opens a GPU, and makes no decisions. It serves the plugin and the
-//! command, and may change in any release.
+//! It never opens a GPU and makes no decisions. It only reads, but for [`affinity::bind`], with which a task
+//! moves itself. It serves the plugin and the command, and may change in any release.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 
 mod access;
+#[allow(unsafe_code)]
+pub mod affinity;
 mod drm;
 mod files;
 mod network;

@@ -1,22 +1,59 @@
-//! RDMA network cards.
+//! RDMA and Slingshot network cards.
 
-use gres_mapper::Port;
+use gres_mapper::{Locality, PciAddress, Port};
 
 use crate::Probe;
 
 const CARDS: &str = "/sys/class/infiniband";
+const SLINGSHOT: &str = "/sys/class/cxi";
 
 impl Probe {
-    /// Every port of every card, in PCI order. One whose state cannot be read counts as down.
+    /// Every port of every card, each kind in PCI order. One whose state cannot be read counts as down.
     pub fn ports(&self) -> Vec<Port> {
-        let names = self.names(CARDS).unwrap_or_default().into_iter();
+        [self.rdma_ports(), self.slingshot_ports()].concat()
+    }
+
+    fn cards(&self, class: &str) -> Vec<(String, Locality)> {
+        let names = self.names(class).unwrap_or_default().into_iter();
         let mut cards: Vec<_> = names
-            .map(|card| (self.linked_pci(&format!("{CARDS}/{card}/device")), card))
+            .map(|card| (self.linked_pci(&format!("{class}/{card}/device")), card))
             .collect();
         cards.sort_by_key(|(pci, _)| *pci);
+        let located = |(pci, card): (Option<PciAddress>, String)| {
+            (card, pci.map(|pci| self.locality(pci)).unwrap_or_default())
+        };
+        cards.into_iter().map(located).collect()
+    }
+
+    /// A card's state and speed are those of its interface, `hsnN` or `hsiN`.
+    fn slingshot_ports(&self) -> Vec<Port> {
+        let port = |(card, locality): (String, Locality)| {
+            let folder = format!("{SLINGSHOT}/{card}/device/net");
+            let interface = self
+                .names(&folder)
+                .unwrap_or_default()
+                .into_iter()
+                .next()
+                .unwrap_or_default();
+            let fact = |name: &str| {
+                self.fact(&format!("{folder}/{interface}/{name}"))
+                    .unwrap_or_default()
+            };
+            let mut port = Port::slingshot(&card, fact("speed").parse::<u32>().unwrap_or(0) / 1000);
+            port.active = match fact("operstate").as_str() {
+                "up" => true,
+                "unknown" => fact("carrier") == "1",
+                _ => false,
+            };
+            port.locality = locality;
+            port
+        };
+        self.cards(SLINGSHOT).into_iter().map(port).collect()
+    }
+
+    fn rdma_ports(&self) -> Vec<Port> {
         let mut ports = Vec::new();
-        for (pci, card) in cards {
-            let locality = pci.map(|pci| self.locality(pci)).unwrap_or_default();
+        for (card, locality) in self.cards(CARDS) {
             // InfiniBand and RoCE cards are channel adapters. iWARP is "4: RNIC", and EFA "7: unspecified".
             let is_adapter = self
                 .fact(&format!("{CARDS}/{card}/node_type"))

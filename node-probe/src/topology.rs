@@ -1,6 +1,7 @@
 //! NUMA domains, cores, and where PCI devices hang among them.
 
 use std::fs;
+use std::path::Path;
 
 use gres_mapper::{CpuSet, Domain, Locality, PciAddress};
 
@@ -67,18 +68,57 @@ impl Probe {
         self.parsed(&format!("{CPUS}/online")).unwrap_or_default()
     }
 
+    /// Those that the cgroup of this process allows, given the text of its `/proc/self/cgroup`.
+    pub fn cpuset(&self, cgroups: &str) -> CpuSet {
+        let limit = |line: &str| match line.split_once(':')?.1.split_once(':')? {
+            ("cpuset", path) => self.parsed(&format!(
+                "/sys/fs/cgroup/cpuset{path}/cpuset.effective_cpus"
+            )),
+            // Under v2 only a cgroup whose parent has the controller has the file.
+            ("", path) => Path::new(path).ancestors().find_map(|path| {
+                self.parsed(&format!(
+                    "/sys/fs/cgroup{}/cpuset.cpus.effective",
+                    path.display()
+                ))
+            }),
+            _ => None,
+        };
+        let online = self.online_cpus();
+        cgroups
+            .lines()
+            .filter_map(limit)
+            .fold(online, |allowed, limit: CpuSet| {
+                allowed.intersection(&limit)
+            })
+    }
+
+    /// The hardware threads of each core that has one of `cpus`.
+    pub fn threads_of(&self, cpus: &CpuSet) -> Vec<CpuSet> {
+        let mut cores: Vec<CpuSet> = Vec::new();
+        for cpu in cpus.iter() {
+            if !cores.iter().any(|core| core.contains(cpu)) {
+                cores
+                    .extend(self.parsed(&format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list")));
+            }
+        }
+        cores
+    }
+
     /// The cores in the order that Slurm's `Cores=` counts them: socket by socket.
     pub fn cores(&self) -> Vec<Core> {
-        let core = |cpu: u32| {
-            let cpus: CpuSet =
-                self.parsed(&format!("{CPUS}/cpu{cpu}/topology/thread_siblings_list"))?;
-            let socket = self
-                .parsed(&format!("{CPUS}/cpu{cpu}/topology/physical_package_id"))
-                .unwrap_or(0);
-            let is_first = cpus.iter().next() == Some(cpu);
-            is_first.then_some(Core { socket, cpus })
+        let core = |cpus: CpuSet| {
+            let first = cpus.iter().next()?;
+            let socket = self.parsed(&format!("{CPUS}/cpu{first}/topology/physical_package_id"));
+            Some(Core {
+                socket: socket.unwrap_or(0),
+                cpus,
+            })
         };
-        let mut cores: Vec<Core> = self.online_cpus().iter().filter_map(core).collect();
+        let mut cores: Vec<Core> = self
+            .threads_of(&self.online_cpus())
+            .into_iter()
+            .filter_map(core)
+            .collect();
         // hwloc, which Slurm follows, keeps the cores of a NUMA domain together within a socket.
         let domains = self.domains();
         cores.sort_by_key(|core| {

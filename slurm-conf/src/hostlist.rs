@@ -70,6 +70,20 @@ fn each_item(list: &str, mut visit: impl FnMut(&[Part]) -> Result<(), Error>) ->
     }
 }
 
+/// The first name in the list.
+pub fn first(list: &str) -> Option<String> {
+    let mut first = None;
+    let spelt = |part: &Part| match part {
+        Part::Text(text) => (*text).to_owned(),
+        Part::Numbers(spans) => format!("{:0width$}", spans[0].first, width = spans[0].width),
+    };
+    let parsed = each_item(list, |parts| {
+        first.get_or_insert_with(|| parts.iter().map(spelt).collect());
+        Ok(())
+    });
+    parsed.ok().and(first)
+}
+
 /// Whether `name` is in the list, which is never expanded.
 pub fn matches(list: &str, name: &str) -> Result<bool, Error> {
     let mut found = false;

@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+mod first_node;
 mod gres;
 mod hostlist;
 mod order;
@@ -12,8 +13,9 @@ mod plugstack;
 mod slurm;
 mod syntax;
 
+pub use first_node::first_node;
 pub use gres::{AutoDetect, GresConf, GresLine};
-pub use hostlist::{expand, matches};
+pub use hostlist::{expand, first, matches};
 pub use order::{Detected, Managed, managed_gpus};
 pub use plugstack::{PlugstackLine, plugstack_lines};
 pub use slurm::{SlurmConf, constrains_devices};

@@ -31,3 +31,41 @@ fn a_malformed_or_endless_name_is_refused() {
         assert!(matches(list, "n1").is_err(), "{list}");
     }
 }
+
+#[test]
+fn the_node_of_task_0() {
+    let groups = "SLURM_JOB_NODELIST_HET_GROUP_0=z[8-9] SLURM_JOB_NODELIST_HET_GROUP_1=a[1-2]";
+    for (nodes, more, expected) in [
+        ("gpu[007-012,3],a", "", Some("gpu007")),
+        ("r[1-2]n[03-04]", "", Some("r1n03")),
+        (
+            "n[1-99999]",
+            "SLURM_GPU_REMAP_FIRST_NODE=n500",
+            Some("n500"),
+        ),
+        (
+            "n[1-2]",
+            "SLURM_DISTRIBUTION=arbitrary SLURM_ARBITRARY_NODELIST=n2,n1,n2",
+            Some("n2"),
+        ),
+        (
+            "n[1-2]",
+            "SLURM_DISTRIBUTION=block SLURM_ARBITRARY_NODELIST=n2,n1,n2",
+            Some("n1"),
+        ),
+        ("a[1-2],z[8-9]", groups, Some("z8")),
+        ("a2", groups, Some("a2")),
+        ("n[1-", "", None),
+    ] {
+        let variables = format!("SLURM_STEP_NODELIST={nodes} {more}");
+        let env = variables
+            .split_whitespace()
+            .map(|word| word.split_once('=').unwrap())
+            .collect();
+        assert_eq!(
+            slurm_conf::first_node(&env).as_deref(),
+            expected,
+            "{variables}"
+        );
+    }
+}

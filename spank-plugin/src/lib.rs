@@ -7,10 +7,10 @@
 //! | `local_user_init` | `srun`, the user | [`srun`]: lifts an implied binding |
 //! | `user_init` | `slurmstepd`, the user | [`stepd::user_init`]: reads the node, once |
 //! | `task_post_fork` | `slurmstepd`, root | [`stepd::task_post_fork`]: notes each task's CPUs, then places them |
-//! | `task_init` | the task, the user | [`stepd::task_init`]: writes the task's environment |
+//! | `task_init` | the task, the user | [`stepd::task_init`]: writes the task's environment, and under `cpus` moves it |
 //!
 //! No hook returns an error, since under `sbatch` that would drain the node. A task that must not
-//! start exits in `task_init`. All `unsafe` code is in [`ffi`].
+//! start exits in `task_init`. All this crate's `unsafe` code is in [`ffi`].
 
 #![deny(unsafe_code)]
 

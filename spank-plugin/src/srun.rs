@@ -76,6 +76,15 @@ pub(crate) fn prepare(request: Request, command_env: &CommandEnvironment) {
     }
 
     let mut prepared = prepared();
+    let is_arbitrary = parsed
+        .get(c"distribution")
+        .is_some_and(|form| form.starts_with("arbitrary"));
+    if request.torch && is_arbitrary && prepared.launch.is_none() {
+        let first = parsed
+            .get(c"nodelist")
+            .and_then(|nodes| slurm_conf::first(&nodes));
+        command_env.set(Launch::FIRST_NODE, first.as_deref());
+    }
     if own.lifted {
         prepared.to_lift.push(Component {
             het_group: het_group(&parsed),

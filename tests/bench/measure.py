@@ -12,7 +12,8 @@ from pathlib import Path
 PLUGSTACK, HOOKS = Path("/etc/slurm/plugstack.conf"), Path("/tmp/hooks")
 LOADED, TIMED = "optional /opt/gpu_remap.so", "optional /opt/stopwatch.so"
 WRAPPER = '#!/bin/bash\nexport CUDA_VISIBLE_DEVICES=$((SLURM_LOCALID % 8))\nexec "$@"\n'
-MODES = {"not asked": "", **{mode: f"--gpu-remap={mode}" for mode in ("repair", "by-rank", "per-task")}}
+WORDS = ("repair", "by-rank", "per-task", "per-task,cpus,nic")
+MODES = {"not asked": "", **{mode: f"--gpu-remap={mode}" for mode in WORDS}}
 chance = random.Random(1)
 
 

@@ -61,7 +61,7 @@ def make_slurm_conf(root: Path, node: Node, options: argparse.Namespace) -> None
     settings = [line for line in settings if line.split("=")[0] not in replaced] + options.slurm_conf
     settings += (
         f"NodeName=n{i} NodeHostname=lab NodeAddr=127.0.0.1 Port={17000 + i} "
-        f"Sockets=2 CoresPerSocket=24 ThreadsPerCore=1 RealMemory=1000 Gres={gres}"
+        f"Sockets=2 CoresPerSocket={node.get('cores_per_socket', 24)} ThreadsPerCore=1 RealMemory=1000 Gres={gres}"
         for i in range(1, options.nodes + 1)
     )
     cgroup = [f"CgroupPlugin=cgroup/{options.cgroup}", f"ConstrainDevices={options.constrain}"]

@@ -146,6 +146,17 @@ def make_network_cards(sysfs: Path, node: Node) -> None:
             sh("ip", "address", "add", nic["address"], "dev", f"ib{number}")
 
 
+def make_slingshot_cards(sysfs: Path, node: Node) -> None:
+    for number, nic in enumerate(node.get("slingshot", [])):
+        pci = make_pci_device(sysfs, nic, "0x17db", "0x020000")
+        card = pci / f"cxi/cxi{number}"
+        link(card / "device", pci)
+        link(sysfs / "class/cxi" / card.name, card)
+        state = {"operstate": nic.get("operstate", "up"), "carrier": nic.get("carrier", 1), "speed": 200000}
+        for name, value in state.items():
+            write(pci / f"net/hsn{number}/{name}", f"{value}\n")
+
+
 def make_cpus(folder: Path) -> None:
     """Two sockets of one core, whatever the machine has, so that tests bind alike everywhere."""
     os.sched_setaffinity(0, {0, 1})
@@ -169,3 +180,4 @@ def make_sys(root: Path, node: Node) -> None:
     make_gpus(sysfs, node)
     make_kfd(sysfs, node)
     make_network_cards(sysfs, node)
+    make_slingshot_cards(sysfs, node)

@@ -49,16 +49,38 @@ def rocm(node: Node, report: Report) -> list[int]:
     return [gpu["minor"] for gpu in hip if gpu in opencl]
 
 
-def level_zero(node: Node, report: Report) -> list[int]:
-    """The mask filters and never reorders. A card counts only if the task has all its tiles."""
+def tiles(node: Node, report: Report) -> list[tuple[int, int]]:
+    """Return the minor and the number of each tile that Level Zero uses. The mask filters and never reorders."""
     cards = sorted(
         (gpu for gpu in node["gpus"] if gpu["minor"] in numbers(report["render"])), key=lambda gpu: gpu["pci"]
     )
-    flat = report.get("ZE_FLAT_DEVICE_HIERARCHY") != "COMPOSITE"
-    devices = [card["minor"] for card in cards for _ in range(card["tiles"] if flat else 1)]
-    mask = numbers(report.get("ZE_AFFINITY_MASK", "")) or range(len(devices))
-    kept = [minor for at, minor in enumerate(devices) if at in mask]
-    return [card["minor"] for card in cards if kept.count(card["minor"]) == devices.count(card["minor"])]
+    present = [(at, card["minor"], tile) for at, card in enumerate(cards) for tile in range(card["tiles"])]
+    mask = report.get("ZE_AFFINITY_MASK", "").split(",")
+    if mask == [""]:
+        return [(minor, tile) for _, minor, tile in present]
+    if report.get("ZE_FLAT_DEVICE_HIERARCHY") == "COMPOSITE":
+        return [(minor, tile) for at, minor, tile in present if f"{at}" in mask or f"{at}.{tile}" in mask]
+    return [(minor, tile) for at, (_, minor, tile) in enumerate(present) if f"{at}" in mask]
+
+
+def level_zero(node: Node, report: Report) -> list[int]:
+    """A card counts only if the task has all its tiles, with those that `tiles_of_peers` gives to others."""
+    own = tiles(node, report)
+    peers = report.get("tiles_of_peers", "").split()
+    count = {gpu["minor"]: gpu["tiles"] for gpu in node["gpus"]}
+    return [
+        minor
+        for minor in dict.fromkeys(minor for minor, _ in own)
+        if all((minor, tile) in own or f"{minor}.{tile}" in peers for tile in range(count[minor]))
+    ]
+
+
+def sharing_tiles(node: Node, reports: list[Report]) -> list[Report]:
+    """For the tasks of one step on one node under `per-task`, which may share out a card if no tile is left idle."""
+    if node.get("vendor") != "intel":
+        return reports
+    used = " ".join(f"{minor}.{tile}" for report in reports for minor, tile in tiles(node, report))
+    return [report | {"tiles_of_peers": used} for report in reports]
 
 
 def mig(node: Node, report: Report) -> list[int]:

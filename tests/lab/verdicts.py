@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from jobs import Job
 from judge import Node, Report, parse_reports
-from runtimes import can_open, in_container, numbers, pytorch_refuses, uses
+from runtimes import can_open, in_container, numbers, pytorch_refuses, sharing_tiles, uses
 
 # What a mapping may export, or a container or runtime may read.
 TELLING = re.compile("GPU_REMAP|ENV_|_VISIBLE_DEVICES|DEVICE_ORD|ZE_|LOCAL_RANK|UCX_|_IBA_HCA")
@@ -85,6 +85,8 @@ def judge(trial: Trial, stock: Run, run: Run) -> Iterator[str]:
         if len(twin) != len(reports) or twin[0]["TRUE_GPUS"] != reports[0]["TRUE_GPUS"]:
             twin = []
         held = set(numbers(reports[0]["TRUE_GPUS"]))
+        if trial.mode == "per-task" and role != "unmapped" and len(reports) > len(held):
+            reports = sharing_tiles(trial.node, reports)
         got, was = ([uses(trial.node, report) for report in side] for side in (reports, twin))
         step = Step(held, reports, got, twin, was)
         if not held <= set(trial.free[name]):

@@ -10,7 +10,7 @@ use gres_mapper::mapping::{Outcome, Start};
 use gres_mapper::slurm::Binding;
 use gres_mapper::slurm::inference::Process;
 use gres_mapper::{Error, Mode, Request};
-use node_probe::Probe;
+use node_probe::{Probe, affinity};
 
 use super::{WORDS, WORDS_IN_FULL};
 use crate::machine::NO_GPU;
@@ -42,6 +42,12 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
             return ExitCode::FAILURE;
         }
     };
+    if let Some(Err(error)) = start.affinity.as_ref().map(affinity::bind) {
+        warn(&error.to_string());
+        if options.remap.strict {
+            return ExitCode::FAILURE;
+        }
+    }
     if !start.warnings.is_empty() {
         let say = || start.warnings.iter().for_each(|warning| warn(warning));
         rendezvous::say_once(&process.env, process.local_size(), &start.warnings, say);
@@ -80,10 +86,18 @@ fn map(process: &Process, request: Request, probe: &Probe) -> Result<Outcome, Er
     }
     let mut here = process::node_view_in_reach(probe, process)?;
     if here.node.gpus.is_empty() {
-        if process.slurm.is_some() && process.env.get("SLURM_GPUS_ON_NODE").is_none() {
+        if process.slurm.is_none() || process.env.get("SLURM_GPUS_ON_NODE").is_some() {
+            return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
+        }
+        if !request.torch {
             return Ok(Outcome::Start(Start::unmapped(&process.env)));
         }
-        return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
+    }
+    if request.cpus || request.verbose {
+        process::add_cpus(probe, process, &mut here);
+    }
+    if request.torch {
+        here.first_node = slurm_conf::first_node(&process.env);
     }
     if request.needs_topology() || Binding::of_task(&process.env) == Binding::Closest {
         probe.add_topology(&mut here.node);

@@ -18,8 +18,7 @@ use node_probe::Probe;
 use crate::machine::Files;
 use crate::verdict;
 
-const WORDS: &str =
-    "One of repair, by-rank, per-task, off, and any of uuid, nic, local-rank, verbose, strict";
+const WORDS: &str = "One of repair, by-rank, per-task, off, and any of cpus, nic, torch, local-rank, uuid, verbose, strict";
 const WORDS_IN_FULL: &str = "\
 At most one mode and any options, with commas between.
 
@@ -30,9 +29,11 @@ Modes:
   off         Each task keeps what Slurm set.
 
 Options:
-  uuid        Name GPUs by UUID.
-  nic         Point UCX and MVAPICH at the nearest network card.
+  cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
+  nic         Point UCX, MVAPICH or Slingshot at the nearest network cards.
+  torch       Export LOCAL_RANK, RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
   local-rank  Export LOCAL_RANK, the position of the task's own GPU.
+  uuid        Name GPUs by UUID.
   verbose     Print each task's mapping.
   strict      Fail the task where it would get a warning.";
 
@@ -66,7 +67,7 @@ enum Verb {
     #[command(after_help = "\
 Examples:
   srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap exec -- ./prog
-  srun -n4 --gpus=4 gpu-remap exec --remap by-rank,nic -- python train.py
+  srun -n4 --gpus=4 gpu-remap exec --remap by-rank,cpus,torch -- python train.py
   mpirun -np 4 gpu-remap exec --remap per-task -- ./prog
 
 Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127 if it is not found.")]

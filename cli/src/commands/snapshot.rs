@@ -40,6 +40,7 @@ pub fn run(options: &Files, probe: &Probe) -> Verdict {
         Node::with_gpus(gpus)
     };
     machine::add_topology_and_ports(probe, &mut node);
+    node.cores = probe.threads_of(&probe.online_cpus());
     print_json(&Snapshot::new(node, machine::slurm_version()), true)?;
     Ok(true)
 }

@@ -14,7 +14,7 @@ pub(super) fn job_gpus(env: &Environment) -> Option<GresSet> {
     if env.get("SLURM_HET_SIZE").is_some() {
         return None;
     }
-    let cgroups = fs::read_to_string("/proc/self/cgroup").ok()?;
+    let cgroups = super::cgroups();
     let jobs = cgroups.lines().filter_map(|line| {
         let (controller, path) = line.split_once(':')?.1.split_once(':')?;
         Some(format!(

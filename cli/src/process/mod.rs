@@ -3,9 +3,9 @@
 mod batch;
 mod origin;
 
-use gres_mapper::slurm::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
+use gres_mapper::slurm::inference::{CpuView, NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::{Environment, Error, Gpu};
-use node_probe::Probe;
+use node_probe::{Probe, affinity};
 use slurm_conf::AutoDetect;
 
 use crate::machine::{self, Files};
@@ -23,11 +23,25 @@ pub fn current() -> Process {
         Vec::new()
     };
     env.apply(&restored);
-    let cgroups = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let slurm = SlurmTask::of(&env, &cgroups, std::process::id());
+    let slurm = SlurmTask::of(&env, &cgroups(), std::process::id());
     Process {
         restored,
         ..Process::of(env, slurm)
+    }
+}
+
+fn cgroups() -> String {
+    std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default()
+}
+
+/// Adds the node's cores, and the CPUs that this process and those around it have.
+pub fn add_cpus(probe: &Probe, process: &Process, here: &mut NodeView) {
+    here.online = probe.online_cpus();
+    here.cpus.own = affinity::of(0).unwrap_or_default();
+    here.cpus.cpuset = probe.cpuset(&cgroups());
+    here.node.cores = probe.threads_of(&here.cpus.cpuset);
+    if let Some(launcher) = process.worker.and_then(origin::launcher_of) {
+        here.cpus.launchers = affinity::of(launcher as libc::pid_t).unwrap_or_default();
     }
 }
 
@@ -87,6 +101,8 @@ fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, 
         job_gpus,
         slurm: None,
         online,
+        cpus: CpuView::default(),
+        first_node: None,
     };
     if process.needs_slurm_version(&here) {
         here.slurm = machine::slurm_version();

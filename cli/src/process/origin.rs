@@ -1,12 +1,13 @@
-//! Undoes what MPICH's `mpirun` does to Slurm's variables: it lays the batch script's environment
-//! over that of the workers on every node.
+//! The processes that started this one: its launcher, and its Slurm task.
 
 use std::fs;
 
+use gres_mapper::slurm::inference::Worker;
 use gres_mapper::{Change, Environment};
 
 /// The variables that describe one node's part of a step.
-const OF_THIS_NODE: [&str; 6] = [
+const OF_THIS_NODE: [&str; 7] = [
+    "SLURM_CPUS_ON_NODE",
     "SLURMD_NODENAME",
     "SLURM_PROCID",
     "SLURM_GPUS_ON_NODE",
@@ -15,7 +16,8 @@ const OF_THIS_NODE: [&str; 6] = [
     "SLURM_JOB_GPUS",
 ];
 
-/// What puts this node's values back, if `env` has another node's.
+/// MPICH's `mpirun` lays the batch script's environment over that of the workers on every node.
+/// This puts this node's values back, if `env` has another node's.
 pub(super) fn restoration(env: &Environment) -> Vec<Change> {
     let own =
         task_environment().filter(|own| own.get("SLURMD_NODENAME") != env.get("SLURMD_NODENAME"));
@@ -26,8 +28,20 @@ pub(super) fn restoration(env: &Environment) -> Vec<Change> {
 
 /// The environment of the ancestor that `slurmstepd` started.
 fn task_environment() -> Option<Environment> {
-    let mut lineage = std::iter::successors(Some(std::process::id()), |pid| parent(*pid)).take(32);
-    environment_of(lineage.find(|pid| is_task(*pid))?)
+    environment_of(lineage().find(|pid| is_task(*pid))?)
+}
+
+/// The nearest ancestor that is not that worker too, as a wrapper script would be.
+pub(super) fn launcher_of(worker: Worker) -> Option<u32> {
+    let is_worker = |pid: u32| {
+        let other = environment_of(pid).and_then(|env| Worker::of(&env));
+        other.is_some_and(|other| other.has_launcher_of(worker))
+    };
+    lineage().skip(1).find(|pid| !is_worker(*pid))
+}
+
+fn lineage() -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(std::process::id()), |pid| parent(*pid)).take(32)
 }
 
 fn parent(pid: u32) -> Option<u32> {

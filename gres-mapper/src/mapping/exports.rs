@@ -3,18 +3,23 @@
 use super::choice::{Choice, choose};
 use super::naming::Naming;
 use super::selection::select;
-use super::{Mapping, Record, undo};
-use crate::placement::{GpuPosition, network};
+use super::{Mapping, Record, affinity, torch, undo};
+use crate::placement::{GpuPosition, Nearness, network};
 use crate::runtime::{containers, runtime_devices};
 use crate::{Change, Environment, Error, GresSet, List, Plan, Selector, StepKind, Task, Vendor};
 
-/// What tells a task its own GPU and card. Slurm sets none of these.
-const OF_ONE_TASK: [&str; 5] = [
+/// What tells a task its own GPU, rank and card. Slurm sets none of these.
+const OF_ONE_TASK: [&str; 10] = [
     "GPU_REMAP_DEVICE",
     "LOCAL_RANK",
+    "RANK",
+    "WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
     "UCX_NET_DEVICES",
     "MV2_IBA_HCA",
     "MVP_IBA_HCA",
+    "FI_CXI_DEVICE_NAME",
 ];
 
 pub(super) fn map<'a>(plan: &Plan<'a>, inherited: &Task) -> Result<Mapping<'a>, Error> {
@@ -26,6 +31,16 @@ pub(super) fn map<'a>(plan: &Plan<'a>, inherited: &Task) -> Result<Mapping<'a>, 
         Some(vendor) => give_gpus(plan, vendor, &task, &mut mapping)?,
         None => hide_all(plan, &task, &mut mapping),
     };
+    let has_gpus = plan.allocation.vendor.is_some();
+    if plan.request.torch
+        && plan.step.kind != StepKind::Launcher
+        && (has_gpus || !plan.request.site_default)
+    {
+        if !has_gpus {
+            mapping.changes.push(Change::set("LOCAL_RANK", task.rank));
+        }
+        torch::export(plan.step, &task, &mut mapping);
+    }
     if !plan.request.site_default || plan.step.lifted {
         let copies = copies(&task.env, &mapping.changes, &for_containers);
         mapping.changes.extend(copies);
@@ -61,14 +76,20 @@ fn give_gpus<'a>(
     if selection.is_certain {
         export_identities(plan, &seen, mapping);
     }
+    if plan.request.cpus {
+        affinity::give_cpus(plan, task, choice.placed.is_some(), mapping);
+    }
+    let own = own_gpus(plan, task.rank, &choice, &seen);
     // What a launcher exports, all its workers would inherit.
     if plan.step.kind != StepKind::Launcher {
-        let own = own_gpu(plan, task.rank, &choice, &seen);
         mapping.own = naming
             .devices
             .iter()
-            .position(|device| device.gpu == own.position);
-        export_own_gpu(plan, task, &own, &seen, mapping);
+            .position(|device| device.gpu == own.positions[0]);
+        export_own_gpus(plan, task, &own, mapping);
+    }
+    if plan.request.verbose {
+        mapping.nearness = nearness(plan, task, &own, mapping);
     }
     let given = choice
         .given
@@ -134,61 +155,64 @@ fn export_identities(plan: &Plan, seen: &[GpuPosition], mapping: &mut Mapping) {
     }
 }
 
-/// The GPU that a task's program is expected to pick.
-struct OwnGpu {
-    position: GpuPosition,
-    /// How many tasks of lower rank pick it too.
+/// The GPUs that a task's program is expected to use.
+struct OwnGpus {
+    /// One or more, with the one that it picks first.
+    positions: Vec<GpuPosition>,
+    /// How many tasks of lower rank pick that one too.
     turn: usize,
 }
 
-fn own_gpu(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> OwnGpu {
+fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> OwnGpus {
     if let (Some(_), Some(placement)) = (choice.placed, &plan.placement) {
-        let nearest = |rank: usize| placement.share(rank).next();
-        if let Some(position) = nearest(rank) {
-            let turn = (0..rank)
-                .filter(|earlier| nearest(*earlier) == Some(position))
-                .count();
-            return OwnGpu { position, turn };
-        }
+        return OwnGpus {
+            positions: placement.share(rank).collect(),
+            turn: placement.sharing(rank).turn,
+        };
     }
-    if seen.len() == plan.allocation.total {
+    if seen.len() == plan.allocation.total && !plan.step.keeps_all() {
         // Where all tasks see the whole step, programs pick by local rank.
-        OwnGpu {
-            position: seen[rank % seen.len()],
+        OwnGpus {
+            positions: vec![seen[rank % seen.len()]],
             turn: rank / seen.len(),
         }
     } else {
-        // Slurm bound the task, and the others' GPUs are not known here.
-        OwnGpu {
-            position: seen[0],
+        // It is alone, or Slurm bound it and the others' GPUs are not known here.
+        OwnGpus {
+            positions: seen.to_vec(),
             turn: rank,
         }
     }
 }
 
-fn export_own_gpu(
-    plan: &Plan,
-    task: &Task,
-    own: &OwnGpu,
-    seen: &[GpuPosition],
-    mapping: &mut Mapping,
-) {
+fn nearness(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &Mapping) -> Option<Nearness> {
+    let gpus: Vec<_> = own
+        .positions
+        .iter()
+        .filter_map(|position| plan.allocation[*position].gpu)
+        .collect();
+    let cpus = match mapping.cpus() {
+        Some(cpus) => cpus,
+        None if task.cpus.is_empty() => plan.step.cpus.get(task.rank)?,
+        None => &task.cpus,
+    };
+    let is_final = plan.request.cpus || plan.step.keeps_all();
+    Nearness::new(plan.node, cpus, &gpus, &plan.step.allocated_cpus, is_final)
+}
+
+fn export_own_gpus(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) {
     let device = mapping.own.map(|device| device.to_string());
     if plan.request.mode.places() {
         mapping
             .changes
             .push(Change::new("GPU_REMAP_DEVICE", device.clone()));
     }
-    if plan.request.local_rank {
+    if plan.request.exports_local_rank() {
         mapping.changes.push(Change::new("LOCAL_RANK", device));
     }
     if plan.request.nic {
-        let positions = if plan.step.tasks == 1 {
-            seen
-        } else {
-            &[own.position]
-        };
-        let gpus: Vec<_> = positions
+        let gpus: Vec<_> = own
+            .positions
             .iter()
             .map(|position| plan.allocation[*position])
             .collect();

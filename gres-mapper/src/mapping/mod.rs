@@ -4,6 +4,7 @@
 //! runtime calls them, `selection` puts that into variables, and `exports` adds the rest. An [`Outcome`]
 //! then says whether the task starts. Only what the crate exports at its top is in the stable API.
 
+mod affinity;
 mod allocation;
 mod choice;
 mod exports;
@@ -13,15 +14,18 @@ mod outcome;
 mod plan;
 mod record;
 mod selection;
+mod torch;
 pub(crate) mod undo;
 
+pub use affinity::{Affinity, MemoryBinding};
 pub use allocation::AllocatedGpu;
 pub use outcome::{Outcome, Start, leftovers, stand_in_for_binding};
 pub use plan::{Plan, placement_of, plan, plan_with_placement, reaches_all};
 pub use record::Record;
 pub use undo::{UNDO_NOTES, after_launch, before_launch};
 
-use crate::{Change, GresIndex, List, Ordinal};
+use crate::placement::Nearness;
+use crate::{Change, CpuSet, GresIndex, List, Ordinal};
 
 /// What one task gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -30,6 +34,9 @@ pub struct Mapping<'a> {
     gpus: Vec<AllocatedGpu<'a>>,
     own: Option<usize>,
     changes: Vec<Change>,
+    affinity: Option<Affinity>,
+    /// Only under `verbose`.
+    nearness: Option<Nearness>,
     warnings: Vec<String>,
     /// A warning that `strict` lets pass, since the GPUs are right.
     remark: Option<String>,
@@ -49,6 +56,11 @@ impl Mapping<'_> {
     /// The position of its own GPU among those that it sees. A launcher has none.
     pub fn own(&self) -> Option<usize> {
         self.own
+    }
+
+    /// The CPUs to bind it to, under the word `cpus`; `None` if it keeps those that it has.
+    pub fn cpus(&self) -> Option<&CpuSet> {
+        self.affinity.as_ref().map(|affinity| &affinity.cpus)
     }
 
     /// What to change in its environment. Apply all or none.

@@ -1,8 +1,9 @@
 //! What a task's runtime calls the GPUs that were chosen for it.
 
 use super::choice::Choice;
-use crate::placement::GpuPosition;
-use crate::runtime::{order_is_known, runtime_devices};
+use crate::placement::{GpuPosition, Sharing};
+use crate::runtime::{counts_whole_cards, order_is_known, runtime_devices};
+use crate::text::listed;
 use crate::{
     Environment, Error, ErrorKind, Gpu, List, Mode, Ordinal, Plan, StepKind, Task, Vendor,
 };
@@ -12,6 +13,8 @@ use crate::{
 pub(super) struct Device {
     pub ordinal: Ordinal,
     pub gpu: GpuPosition,
+    /// One tile of the card with that ordinal, where Level Zero counts cards.
+    pub tile: Option<u8>,
 }
 
 pub(super) struct Naming {
@@ -35,7 +38,12 @@ impl Naming {
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
         let present = runtime_devices(plan.node, vendor, &task.open, &task.env);
-        let devices = ordered_devices(plan, vendor, &present, choice, warnings);
+        let mut devices = ordered_devices(plan, vendor, &present, choice, warnings);
+        if let (Vendor::Intel, Some(Mode::PerTask), Some(placement)) =
+            (vendor, choice.placed, &plan.placement)
+        {
+            devices = own_tiles(plan, &task.env, devices, &placement.sharing(task.rank));
+        }
         Ok(Self {
             vendor,
             uuids: uuids_to_select_by(plan, vendor, &devices, warnings)?,
@@ -43,6 +51,17 @@ impl Naming {
             one_model: order_is_known(vendor, &present, None),
             devices,
         })
+    }
+
+    /// The value of the variable that selects the devices.
+    pub fn list(&self) -> String {
+        let name = |device: &Device| match device.tile {
+            Some(tile) => format!("{}.{tile}", device.ordinal),
+            None => device.ordinal.to_string(),
+        };
+        self.uuids
+            .clone()
+            .unwrap_or_else(|| listed(self.devices.iter().map(name)))
     }
 
     /// Whether the runtime's numbers are sure to be these in the environment `env`.
@@ -62,7 +81,34 @@ fn sees_all(plan: &Plan, task: &Task, present: &[&Gpu], devices: &[Device]) -> b
             .count();
         return devices.len() == reachable && devices.is_sorted_by_key(|device| device.gpu);
     }
-    devices.len() == present.len() && devices.is_sorted()
+    devices.len() == present.len()
+        && devices.is_sorted()
+        && devices.iter().all(|device| device.tile.is_none())
+}
+
+/// Tasks that share an Intel card, whose devices are `card`, share out its tiles.
+fn own_tiles(plan: &Plan, env: &Environment, card: Vec<Device>, sharing: &Sharing) -> Vec<Device> {
+    if sharing.tasks == 1 {
+        return card;
+    }
+    let tiles = match card[..] {
+        [whole] if counts_whole_cards(env) => {
+            let count = plan.allocation[whole.gpu].gpu.map_or(1, |gpu| gpu.tiles);
+            (0..count)
+                .map(|tile| Device {
+                    tile: Some(tile),
+                    ..whole
+                })
+                .collect()
+        }
+        _ => card.clone(),
+    };
+    if tiles.len() <= 1 {
+        return card;
+    }
+    let first = sharing.turn * tiles.len() / sharing.tasks;
+    let end = (sharing.turn + 1) * tiles.len() / sharing.tasks;
+    tiles[first..end.max(first + 1)].to_vec()
 }
 
 /// The devices in the order that the task is to see them in.
@@ -107,6 +153,7 @@ fn number(plan: &Plan, present: &[&Gpu], visible: &[GpuPosition]) -> Vec<Device>
         let device = |ordinal: u32| Device {
             ordinal: Ordinal(ordinal),
             gpu: position,
+            tile: None,
         };
         if !plan.node.constrained {
             devices.push(device(allocated.index.0));

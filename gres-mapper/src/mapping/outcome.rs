@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::{Record, undo};
+use super::{Affinity, Record, undo};
 use crate::runtime::containers;
 use crate::text::printable;
 use crate::{Change, Environment, Error, ErrorKind, List, Mapping, Mode, Request, Selector, Step};
@@ -21,6 +21,8 @@ pub enum Outcome {
 pub struct Start {
     /// To make, all or none.
     pub changes: Vec<Change>,
+    /// Where to move the task, once they are made.
+    pub affinity: Option<Affinity>,
     /// To say once for the node.
     pub warnings: Vec<String>,
     /// To say for this task, under `verbose`.
@@ -51,6 +53,7 @@ impl Outcome {
             warnings: mapping.warnings().map(str::to_owned).collect(),
             report: request.verbose.then(|| report(request.mode, env, &mapping)),
             changes: mapping.changes,
+            affinity: mapping.affinity,
         })
     }
 
@@ -100,7 +103,11 @@ fn report(mode: Mode, env: &Environment, mapping: &Mapping<'_>) -> String {
             );
         }
     }
+    if let Some(nearness) = &mapping.nearness {
+        let _ = write!(line, "; {nearness}");
+    }
     let restating = [
+        "SLURM_CPU_BIND",
         "GPU_REMAP_PCI_IDS",
         "GPU_REMAP_UUIDS",
         undo::UNDO_NOTES,

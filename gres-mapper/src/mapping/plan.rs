@@ -27,7 +27,7 @@ pub fn plan<'a>(node: &'a Node, step: &'a Step, request: Request) -> Result<Plan
         let localities: Vec<_> = gpus
             .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
             .collect();
-        Ok(placement::place(node, step, request.mode, &localities))
+        Ok(placement::place(node, step, request, &localities))
     })
 }
 

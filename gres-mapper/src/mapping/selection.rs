@@ -47,10 +47,7 @@ pub(super) fn select(
     let mut changes = Vec::new();
     for &other in Selector::ALL {
         if Some(other) == selector {
-            changes.push(Change::set(
-                other.name(),
-                naming.uuids.clone().unwrap_or_else(|| ordinals.to_string()),
-            ));
+            changes.push(Change::set(other.name(), naming.list()));
         } else if other != vendor.selector() && may_rewrite(plan, other, env) {
             changes.extend(vendor.beside(other, selector, plan.node, &ordinals));
         }

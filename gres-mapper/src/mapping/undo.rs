@@ -5,7 +5,7 @@
 
 use super::Record;
 use crate::model::environment::is_relevant;
-use crate::slurm::Launch;
+use crate::slurm::{Launch, cpu_bind};
 use crate::{Change, Environment, Selector};
 
 /// Holds the notes: `NAME@written@replaced`, with `/` between them.
@@ -14,6 +14,15 @@ pub const UNDO_NOTES: &str = "GPU_REMAP_UNDO";
 const UNSET: &str = "%";
 /// A longer value is no list of GPUs, and could push the notes over the kernel's limit for a variable.
 const LONGEST_REPLACED: usize = 4096;
+
+/// What `torchrun` sets in its workers.
+const TORCHRUNS: [&str; 5] = [
+    "LOCAL_RANK",
+    "RANK",
+    "WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+];
 
 /// These describe one mapping and are never the user's, so they need no note.
 pub(crate) const OWN_VARIABLES: [&str; 6] = [
@@ -28,7 +37,7 @@ pub(crate) const OWN_VARIABLES: [&str; 6] = [
 /// What restores the environment that `srun`, `sbatch` or `salloc` is about to hand to Slurm.
 pub fn before_launch(env: &Environment) -> Vec<Change> {
     let mut changes = restoration(env);
-    changes.push(Change::new(Launch::VARIABLE, None));
+    changes.extend(Launch::VARIABLES.map(|name| Change::new(name, None)));
     env.difference(changes)
 }
 
@@ -75,6 +84,7 @@ pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
 
 fn slurm_may_write(name: &str) -> bool {
     name == "SLURM_STEP_GPUS"
+        || cpu_bind::VARIABLES.contains(&name)
         || Selector::SLURM_DEFAULT
             .iter()
             .any(|selector| selector.name() == name)
@@ -86,8 +96,8 @@ fn restoration(env: &Environment) -> Vec<Change> {
         let &[name, written, replaced] = note.split('@').collect::<Vec<_>>().as_slice() else {
             continue;
         };
-        // torchrun's first worker has the same LOCAL_RANK as we gave torchrun.
-        let is_a_workers = name == "LOCAL_RANK" && env.get("LOCAL_WORLD_SIZE").is_some();
+        // torchrun's first worker may have the same values as we gave torchrun.
+        let is_a_workers = TORCHRUNS.contains(&name) && env.get("LOCAL_WORLD_SIZE").is_some();
         let stands = env.get(name) == unescape(written).as_deref() && !is_a_workers;
         if stands && is_relevant(name) && changes.iter().all(|change| change.name != name) {
             changes.push(Change::new(name, unescape(replaced)));

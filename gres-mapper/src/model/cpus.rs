@@ -7,7 +7,7 @@ use crate::error::Error;
 use crate::model::numbers::{List, ranges, stored_as_text};
 
 /// The kernel's own largest `NR_CPUS`.
-const MAX_CPUS: u32 = 8192;
+pub(crate) const MAX_CPUS: u32 = 8192;
 
 /// CPUs by the kernel's numbers. Parses from and displays as a list such as `0-23,48-71`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -43,6 +43,17 @@ impl CpuSet {
             .sum()
     }
 
+    /// The CPUs that are in both sets.
+    pub fn intersection(&self, other: &Self) -> Self {
+        let both = self.0.iter().zip(&other.0).map(|(own, other)| own & other);
+        Self::from_mask(&both.collect::<Vec<_>>())
+    }
+
+    /// The set as an affinity mask, lowest CPUs first.
+    pub fn mask(&self) -> &[u64] {
+        &self.0
+    }
+
     /// Whether the set has this CPU.
     pub fn contains(&self, cpu: u32) -> bool {
         self.0
@@ -52,7 +63,9 @@ impl CpuSet {
 
     /// The CPUs, ascending.
     pub fn iter(&self) -> impl Iterator<Item = u32> + '_ {
-        (0..self.0.len() as u32 * 64).filter(|cpu| self.contains(*cpu))
+        let used = (0u32..).zip(&self.0).filter(|(_, word)| **word != 0);
+        used.flat_map(|(at, _)| at * 64..(at + 1) * 64)
+            .filter(|cpu| self.contains(*cpu))
     }
 }
 

@@ -11,30 +11,48 @@ use crate::runtime::containers;
 pub fn is_relevant(name: &str) -> bool {
     const OTHERS: &[&str] = &[
         "CUDA_DEVICE_ORDER",
+        "FI_CXI_DEVICE_NAME",
         "LOCAL_RANK",
         "LOCAL_WORLD_SIZE",
+        "MASTER_ADDR",
+        "MASTER_PORT",
         "MV2_IBA_HCA",
         "MVP_IBA_HCA",
+        "RANK",
         "SLURMD_NODENAME",
         "SLURMD_TRES_BIND",
+        "SLURM_ARBITRARY_NODELIST",
+        "SLURM_CPUS_PER_TASK",
+        "SLURM_CPU_BIND",
+        "SLURM_CPU_BIND_LIST",
+        "SLURM_CPU_BIND_TYPE",
+        "SLURM_CPU_BIND_VERBOSE",
+        "SLURM_DISTRIBUTION",
         "SLURM_GPUS_ON_NODE",
+        "SLURM_GPU_REMAP_FIRST_NODE",
         "SLURM_GPU_REMAP_LAUNCH",
         "SLURM_HET_SIZE",
         "SLURM_JOB_GPUS",
         "SLURM_JOB_ID",
+        "SLURM_MEM_BIND_PREFER",
+        "SLURM_MEM_BIND_TYPE",
         "SLURM_NTASKS_PER_GPU",
         "SLURM_NTASKS_PER_TRES",
         "SLURM_PROCID",
         "SLURM_SHARDS_ON_NODE",
         "SLURM_STEP_GPUS",
         "SLURM_STEP_ID",
+        "SLURM_STEP_NODELIST",
+        "SLURM_STEP_NUM_TASKS",
         "SLURM_TASK_PID",
+        "SLURM_THREADS_PER_CORE",
         "SLURM_TRES_BIND",
         "SLURM_TRES_PER_TASK",
         "UCX_NET_DEVICES",
+        "WORLD_SIZE",
         "ZE_FLAT_DEVICE_HIERARCHY",
     ];
-    if is_of_a_component(name) {
+    if is_of_a_component(name) || name.starts_with("SLURM_JOB_NODELIST_HET_GROUP_") {
         return true;
     }
     let plain = containers::PREFIXES
@@ -60,6 +78,11 @@ impl Environment {
     /// The value of a variable.
     pub fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
+    }
+
+    /// The value of a variable that holds a whole number.
+    pub(crate) fn number(&self, name: &str) -> Option<usize> {
+        self.get(name)?.parse().ok()
     }
 
     /// Sets a variable or, given `None`, removes it.

@@ -1,5 +1,6 @@
 //! The facts about one node. With the `serde` feature, these types are the stored snapshot.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
@@ -22,8 +23,14 @@ pub struct Node {
     pub selectors: Vec<Selector>,
     /// The NUMA domains; empty if unknown.
     pub domains: Vec<Domain>,
-    /// The ports of the RDMA network cards.
+    /// The ports of the RDMA and Slingshot network cards.
     pub ports: Vec<Port>,
+    /// The hardware threads of each core. A CPU that is in none counts as a core of its own.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Vec::is_empty")
+    )]
+    pub cores: Vec<CpuSet>,
 }
 
 impl Node {
@@ -56,6 +63,33 @@ impl Node {
         self.gpus
             .iter()
             .find(|gpu| gres.files.contains(&gpu.file()))
+    }
+
+    /// The CPUs that are local to a device: those of its NUMA domain, or else those that the kernel names.
+    pub(crate) fn cpus_near<'a>(&'a self, device: &'a Locality) -> &'a CpuSet {
+        let domain = self
+            .domains
+            .iter()
+            .find(|domain| Some(domain.id) == device.numa);
+        match domain {
+            Some(domain) if !domain.cpus.is_empty() => &domain.cpus,
+            _ => &device.cpus,
+        }
+    }
+
+    /// Splits `cpus` into cores, in the order of their first threads.
+    pub(crate) fn cores_among(&self, cpus: &CpuSet) -> Vec<CpuSet> {
+        let mut core_of = BTreeMap::new();
+        for core in &self.cores {
+            let first = core.iter().next();
+            core_of.extend(core.iter().map(|cpu| (cpu, first)));
+        }
+        let mut cores: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
+        for cpu in cpus.iter() {
+            let first = core_of.get(&cpu).copied().flatten().unwrap_or(cpu);
+            cores.entry(first).or_default().push(cpu);
+        }
+        cores.into_values().map(CpuSet::from_iter).collect()
     }
 
     /// Slurm's resources with their indices.
@@ -264,7 +298,7 @@ impl Domain {
     }
 }
 
-/// One port of an RDMA network card. Displays as UCX names it: `mlx5_0:1`.
+/// One port of a network card. Displays as UCX names it, `mlx5_0:1`, or on Slingshot as libfabric does, `cxi0`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -283,6 +317,12 @@ pub struct Port {
         serde(default, skip_serializing_if = "std::ops::Not::not")
     )]
     pub foreign_transport: bool,
+    /// Whether it is a Slingshot card, which libfabric drives.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "std::ops::Not::not")
+    )]
+    pub slingshot: bool,
     /// Its rate in Gb/s.
     pub rate: u32,
     /// Where the card hangs.
@@ -298,14 +338,28 @@ impl Port {
             active: true,
             infiniband: true,
             foreign_transport: false,
+            slingshot: false,
             rate,
             locality: Locality::default(),
+        }
+    }
+
+    /// An active Slingshot card of unknown locality.
+    pub fn slingshot(card: &str, rate: u32) -> Self {
+        Self {
+            infiniband: false,
+            foreign_transport: true,
+            slingshot: true,
+            ..Self::new(card, 1, rate)
         }
     }
 }
 
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.slingshot {
+            return f.write_str(&self.card);
+        }
         write!(f, "{}:{}", self.card, self.number)
     }
 }

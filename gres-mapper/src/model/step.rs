@@ -4,6 +4,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::model::numbers::{digits_in, stored_as_text};
+use crate::slurm::inference::Worker;
 use crate::text::printable;
 use crate::{CpuSet, DeviceFile, Environment, Error, ErrorKind, GresIndex, GresSet, Node, slurm};
 
@@ -31,6 +32,14 @@ pub struct Step {
     pub unseen: usize,
     /// Whether `srun` lifted the binding that the step's flags imply.
     pub lifted: bool,
+    /// All the CPUs that it may use on this node, which `cpus` shares out. Empty if they are not known.
+    pub allocated_cpus: CpuSet,
+    /// How many CPUs each task asked for, if it said.
+    pub cpus_per_task: Option<usize>,
+    /// The form of `--cpu-bind` that the user gave, such as `mask_cpu`, if it leaves Slurm no choice of CPUs.
+    pub typed_cpu_bind: Option<&'static str>,
+    /// The node of its task 0, if known.
+    pub first_node: Option<String>,
 }
 
 impl Step {
@@ -47,6 +56,10 @@ impl Step {
             env: Environment::default(),
             unseen: 0,
             lifted: false,
+            allocated_cpus: CpuSet::default(),
+            cpus_per_task: None,
+            typed_cpu_bind: None,
+            first_node: None,
         }
     }
 
@@ -88,6 +101,10 @@ pub struct Task {
     pub given: Option<Vec<GresIndex>>,
     /// Whether the node's other tasks can be placed. It is placed only if they can.
     pub peers: Peers,
+    /// Its own CPU affinity, to report how near its GPUs it is. Empty to take it from [`Step::cpus`].
+    pub cpus: CpuSet,
+    /// Set for a worker of `mpirun` or `torchrun`, whose rank is not that of its Slurm task.
+    pub(crate) worker: Option<Worker>,
 }
 
 /// Whether all of a step's tasks on a node can reach all its GPUs. Every task must be told the same.
@@ -111,6 +128,8 @@ impl Task {
             env,
             given: None,
             peers: Peers::Free,
+            cpus: CpuSet::default(),
+            worker: None,
         }
     }
 }

@@ -1,10 +1,10 @@
 //! How far things are from each other.
 
-use crate::{CpuSet, Locality, Node, Step};
+use crate::{CpuSet, Locality, Node};
 
 /// The firmware's conventional distances within a NUMA domain and between two.
 const LOCAL: u32 = 10;
-const REMOTE: u32 = 20;
+pub(super) const REMOTE: u32 = 20;
 /// More bridges than any device has above it.
 const DEEPEST: u32 = 16;
 
@@ -24,16 +24,18 @@ fn between_domains(node: &Node, from: usize, to: usize) -> u32 {
         })
 }
 
-/// A row for each task with the mean NUMA distance from its CPUs to each device, in hundredths.
-pub(crate) fn from_tasks(node: &Node, step: &Step, devices: &[&Locality]) -> Vec<u32> {
+/// A row for each of `sets` with the mean NUMA distance from its CPUs to each device, in hundredths.
+pub(crate) fn from_cpus<'a>(
+    node: &Node,
+    sets: impl IntoIterator<Item = &'a CpuSet>,
+    devices: &[&Locality],
+) -> Vec<u32> {
     let columns: Vec<_> = devices
         .iter()
         .map(|device| column(node, device.numa))
         .collect();
-    let unbound = CpuSet::default();
-    let mut rows = Vec::with_capacity(step.tasks * devices.len());
-    for task in 0..step.tasks {
-        let cpus = step.cpus.get(task).unwrap_or(&unbound);
+    let mut rows = Vec::new();
+    for cpus in sets {
         let shares = node
             .domains
             .iter()

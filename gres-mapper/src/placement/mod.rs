@@ -1,18 +1,24 @@
 //! Gives tasks the GPUs nearest their CPUs, in balanced shares, and the network cards nearest those.
+//! Under the word `cpus` it works the other way round: GPUs first, then the CPUs nearest them.
 //!
 //! This module serves the plugin and the command. It is outside the stable API.
 
+mod cpus;
 mod distance;
+mod joint;
+mod nearness;
 pub(crate) mod network;
+mod several;
 mod solver;
 
 use std::ops::RangeInclusive;
 
+pub use nearness::Nearness;
 pub use network::nearest_ports;
 pub(crate) use solver::MAX_BINS as MAX_GPUS;
 use solver::solve;
 
-use crate::{Locality, Mode, Node, Step};
+use crate::{CpuSet, Locality, Mode, Node, Request, Step};
 
 /// A GPU's place among its step's GPUs on the node, which stand in PCI order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,28 +33,92 @@ pub struct Assignment {
     pub gpu: GpuPosition,
 }
 
-/// All a step's assignments on a node: by rank, and within a rank nearest GPU first.
+/// Which GPUs, and perhaps which CPUs, each of a step's tasks on a node gets.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Placement(pub Vec<Assignment>);
+pub struct Placement {
+    /// By rank, and within a rank nearest GPU first.
+    pub assignments: Vec<Assignment>,
+    /// By rank; empty if the tasks keep the CPUs that they have.
+    pub cpus: Vec<CpuSet>,
+}
 
 impl Placement {
     /// A task's GPUs, nearest first.
     pub(crate) fn share(&self, rank: usize) -> impl Iterator<Item = GpuPosition> {
-        let first = self.0.partition_point(|assignment| assignment.rank < rank);
-        let own = self.0[first..]
+        let first = self
+            .assignments
+            .partition_point(|assignment| assignment.rank < rank);
+        let own = self.assignments[first..]
             .iter()
             .take_while(move |assignment| assignment.rank == rank);
         own.map(|assignment| assignment.gpu)
     }
+
+    /// Among which tasks a task's first GPU is shared.
+    pub(crate) fn sharing(&self, rank: usize) -> Sharing {
+        let gpu = self.share(rank).next();
+        let users = || {
+            self.assignments
+                .iter()
+                .filter(|assignment| Some(assignment.gpu) == gpu)
+        };
+        Sharing {
+            turn: users().filter(|assignment| assignment.rank < rank).count(),
+            tasks: users().count(),
+        }
+    }
+}
+
+/// A task is number `turn`, from 0, of the `tasks` on one GPU.
+pub(crate) struct Sharing {
+    pub turn: usize,
+    pub tasks: usize,
 }
 
 /// `gpus` stand in PCI order.
-pub(crate) fn place(node: &Node, step: &Step, mode: Mode, gpus: &[&Locality]) -> Placement {
+pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Locality]) -> Placement {
+    if request.cpus && obstacle_to_cpus(step, request).is_none() {
+        return joint::place(node, step, request.mode, gpus);
+    }
+    Placement {
+        assignments: near_cpus(node, step, request.mode, gpus),
+        cpus: Vec::new(),
+    }
+}
+
+/// Why the word `cpus` leaves the tasks the CPUs that they have.
+pub(crate) enum CpusStay {
+    /// The user listed them, in this form of `--cpu-bind`.
+    Listed(&'static str),
+    /// The user asked for no binding, which beats a site's default.
+    Unbound,
+    /// It is not known which CPUs the step has.
+    Unknown,
+}
+
+pub(crate) fn obstacle_to_cpus(step: &Step, request: Request) -> Option<CpusStay> {
+    match step.typed_cpu_bind {
+        Some("none") if request.site_default => Some(CpusStay::Unbound),
+        Some(form) if form != "none" => Some(CpusStay::Listed(form)),
+        _ if step.allocated_cpus.is_empty() => Some(CpusStay::Unknown),
+        _ => None,
+    }
+}
+
+/// How many of `count` GPUs each task asked for, if there are enough.
+fn gpus_asked(step: &Step, count: usize) -> Option<usize> {
+    step.gpus_per_task
+        .filter(|each| (1..=count / step.tasks).contains(each))
+}
+
+fn near_cpus(node: &Node, step: &Step, mode: Mode, gpus: &[&Locality]) -> Vec<Assignment> {
     let tasks = step.tasks;
     let count = gpus.len();
-    let costs = distance::from_tasks(node, step, gpus);
+    let unbound = CpuSet::default();
+    let affinities = (0..tasks).map(|rank| step.cpus.get(rank).unwrap_or(&unbound));
+    let costs = distance::from_cpus(node, affinities, gpus);
     if tasks < count {
-        return share_out(node, step, gpus, &costs);
+        return several::share_out(node, gpus, &costs, gpus_asked(step, count));
     }
     let chosen = if mode == Mode::ByRank {
         // Tasks i, i + n, ... use one position, so they are placed as one.
@@ -68,118 +138,9 @@ pub(crate) fn place(node: &Node, step: &Step, mode: Mode, gpus: &[&Locality]) ->
         rank,
         gpu: GpuPosition(gpu),
     };
-    Placement(chosen.into_iter().enumerate().map(assignment).collect())
+    chosen.into_iter().enumerate().map(assignment).collect()
 }
 
 fn balanced(items: usize, bins: usize) -> RangeInclusive<usize> {
     items / bins..=items.div_ceil(bins)
-}
-
-/// With fewer tasks than GPUs, the GPUs are the items and the tasks the bins.
-fn share_out(node: &Node, step: &Step, gpus: &[&Locality], costs: &[u32]) -> Placement {
-    let tasks = step.tasks;
-    let count = gpus.len();
-    let asked = step
-        .gpus_per_task
-        .filter(|each| (1..=count / tasks).contains(each));
-    let mut sizes = vec![asked.map_or(balanced(count, tasks), |each| each..=each); tasks];
-    let spare = asked.map_or(0, |each| count - each * tasks);
-    sizes.push(spare..=spare);
-    let cost = |task: usize, gpu: usize| {
-        if task == tasks {
-            0
-        } else {
-            costs[task * count + gpu]
-        }
-    };
-    let by_gpu: Vec<u32> = (0..count)
-        .flat_map(|gpu| (0..=tasks).map(move |task| cost(task, gpu)))
-        .collect();
-    let mut owner = solve(&by_gpu, &sizes);
-    if *sizes[0].end() > 1 {
-        // Firmware may give two distances for one pair. With their sum, each change is a gain, so the loop ends.
-        let both_ways = |a, b| distance::between(node, a, b) + distance::between(node, b, a);
-        let apart: Vec<Vec<u32>> = gpus
-            .iter()
-            .map(|a| gpus.iter().map(|b| both_ways(a, b)).collect())
-            .collect();
-        while improve_pcie_locality(&mut owner, &sizes, &cost, &apart) {}
-        while restore_rank_order(&mut owner, tasks, &cost) {}
-    }
-    let mut assignments = Vec::new();
-    for (gpu, rank) in owner.into_iter().enumerate() {
-        // The last bin holds the GPUs that no task asked for.
-        if rank < tasks {
-            assignments.push(Assignment {
-                rank,
-                gpu: GpuPosition(gpu),
-            });
-        }
-    }
-    assignments.sort_by_key(|&Assignment { rank, gpu }| (rank, cost(rank, gpu.0), gpu));
-    Placement(assignments)
-}
-
-/// Exchanges or hands over GPUs wherever that brings a task's GPUs closer to each other and
-/// leaves the total distance to the CPUs as it is. Says whether it changed anything.
-fn improve_pcie_locality(
-    owner: &mut [usize],
-    sizes: &[RangeInclusive<usize>],
-    cost: &impl Fn(usize, usize) -> u32,
-    apart: &[Vec<u32>],
-) -> bool {
-    let spare = sizes.len() - 1;
-    let count = owner.len();
-    // How far `gpu` is from the GPUs of `task`, leaving out `without`.
-    let spread = |owner: &[usize], task: usize, gpu: usize, without: usize| -> u32 {
-        let mates =
-            (0..count).filter(|&mate| task != spare && owner[mate] == task && mate != without);
-        mates.map(|mate| apart[gpu][mate]).sum()
-    };
-    let size = |owner: &[usize], task: usize| owner.iter().filter(|one| **one == task).count();
-    let mut changed = false;
-    for (a, b) in (0..count).flat_map(|a| (0..count).map(move |b| (a, b))) {
-        let from = owner[a];
-        let to = owner[b];
-        if from == to {
-            continue;
-        }
-        if cost(from, a) + cost(to, b) == cost(from, b) + cost(to, a)
-            && spread(owner, from, b, a) + spread(owner, to, a, b)
-                < spread(owner, from, a, a) + spread(owner, to, b, b)
-        {
-            owner.swap(a, b);
-            changed = true;
-        } else if cost(from, a) == cost(to, a)
-            && sizes[from].contains(&(size(owner, from) - 1))
-            && sizes[to].contains(&(size(owner, to) + 1))
-            && spread(owner, to, a, a) < spread(owner, from, a, a)
-        {
-            owner[a] = to;
-            changed = true;
-        }
-    }
-    changed
-}
-
-/// Lets tasks trade whole shares at no cost, so that the lower rank has the earlier GPU.
-fn restore_rank_order(
-    owner: &mut [usize],
-    tasks: usize,
-    cost: &impl Fn(usize, usize) -> u32,
-) -> bool {
-    let mut changed = false;
-    for (low, high) in (0..tasks).flat_map(|low| (low + 1..tasks).map(move |high| (low, high))) {
-        let other = |task: usize| low + high - task;
-        let held: Vec<usize> = (0..owner.len())
-            .filter(|&gpu| owner[gpu] == low || owner[gpu] == high)
-            .collect();
-        let now: u32 = held.iter().map(|&gpu| cost(owner[gpu], gpu)).sum();
-        let traded: u32 = held.iter().map(|&gpu| cost(other(owner[gpu]), gpu)).sum();
-        if owner[held[0]] == high && now == traded {
-            held.iter().for_each(|&gpu| owner[gpu] = other(owner[gpu]));
-            changed = true;
-        }
-    }
-    changed
 }

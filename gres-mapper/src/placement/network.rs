@@ -4,17 +4,33 @@ use super::distance;
 use crate::mapping::AllocatedGpu;
 use crate::{Change, Environment, List, Locality, Node, Port};
 
-pub(crate) const NO_PORT: &str = "nic found no active port of an InfiniBand or RoCE fabric in /sys/class/infiniband, and set nothing; \
+pub(crate) const NO_PORT: &str = "nic found no active port of an InfiniBand, RoCE or Slingshot card, and set nothing; \
      bring one up, or drop the word nic";
 const UCX: &str = "UCX_NET_DEVICES";
 /// MVAPICH2's name for the setting, and MVAPICH 3's.
 const MVAPICH: [&str; 2] = ["MV2_IBA_HCA", "MVP_IBA_HCA"];
+const LIBFABRIC: &str = "FI_CXI_DEVICE_NAME";
 /// Beside InfiniBand, slower Ethernet than this is for management or storage.
 const FAST_ETHERNET: u32 = 100;
 
-/// The active ports of the compute fabric that are nearest a device. That fabric is the fastest that
-/// UCX can drive, and InfiniBand if there is a tie.
+/// The active ports of the compute fabric that are nearest a device.
 pub fn nearest_ports<'a>(node: &'a Node, device: &Locality) -> Vec<&'a Port> {
+    let mut ports = compute_fabric(node);
+    let distance = |port: &Port| distance::between(node, device, &port.locality);
+    let least = ports.iter().map(|port| distance(port)).min();
+    ports.retain(|port| Some(distance(port)) == least);
+    ports
+}
+
+/// Slingshot, where there is one. Otherwise the fastest that UCX can drive, and InfiniBand if there is a tie.
+fn compute_fabric(node: &Node) -> Vec<&Port> {
+    if node.ports.iter().any(|port| port.slingshot) {
+        return node
+            .ports
+            .iter()
+            .filter(|port| port.slingshot && port.active)
+            .collect();
+    }
     let drivable = || node.ports.iter().filter(|port| !port.foreign_transport);
     let infiniband = drivable()
         .filter(|port| port.infiniband)
@@ -28,14 +44,8 @@ pub fn nearest_ports<'a>(node: &'a Node, device: &Locality) -> Vec<&'a Port> {
         .filter(|port| port.active)
         .filter(computes)
         .collect();
-    let rank = |port: &Port| {
-        (
-            u32::MAX - port.rate,
-            !port.infiniband,
-            distance::between(node, device, &port.locality),
-        )
-    };
-    let best = ports.iter().map(|port| rank(port)).min();
+    let rank = |port: &Port| (port.rate, port.infiniband);
+    let best = ports.iter().map(|port| rank(port)).max();
     ports.retain(|port| Some(rank(port)) == best);
     ports
 }
@@ -85,6 +95,12 @@ pub(crate) fn variables(
     let mut cards: Vec<&str> = ports.iter().map(|port| port.card.as_str()).collect();
     cards.dedup();
     let mut changes = vec![Change::set("GPU_REMAP_NIC", &listed)];
+    if ports.iter().any(|port| port.slingshot) {
+        if env.get(LIBFABRIC).is_none() {
+            changes.push(Change::set(LIBFABRIC, listed));
+        }
+        return Some(changes);
+    }
     if env.get(UCX).is_none() {
         changes.push(Change::set(UCX, listed));
     }

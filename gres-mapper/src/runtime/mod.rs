@@ -162,7 +162,7 @@ pub(crate) fn runtime_devices<'a>(
     open: &[DeviceFile],
     env: &Environment,
 ) -> Vec<&'a Gpu> {
-    let whole_cards = env.get("ZE_FLAT_DEVICE_HIERARCHY") == Some("COMPOSITE");
+    let whole_cards = counts_whole_cards(env);
     let gpus = node
         .gpus
         .iter()
@@ -178,6 +178,11 @@ pub(crate) fn runtime_devices<'a>(
         )
     })
     .collect()
+}
+
+/// Whether Level Zero counts cards, and not their tiles.
+pub(crate) fn counts_whole_cards(env: &Environment) -> bool {
+    env.get("ZE_FLAT_DEVICE_HIERARCHY") == Some("COMPOSITE")
 }
 
 /// Whether the runtime is sure to number `gpus` in the order that we know them in.

@@ -84,6 +84,29 @@ impl<'a> View<'a> {
         view
     }
 
+    /// The GPUs that process `rank` of `size`, with environment `env`, is expected to use. If it sees all the
+    /// `shared` GPUs that it shares with the others, that is the one at its rank; otherwise all that it sees.
+    pub fn own_gpus(
+        &self,
+        env: &Environment,
+        rank: usize,
+        size: usize,
+        shared: usize,
+    ) -> Vec<&'a Gpu> {
+        let mut gpus = self.devices.clone();
+        gpus.dedup();
+        let mut own = &self.devices[..];
+        if size > 1 && !own.is_empty() && gpus.len() >= shared {
+            own = match env.number("GPU_REMAP_DEVICE") {
+                Some(first) if first < own.len() => {
+                    &own[first..own.len().min(first + (own.len() / size).max(1))]
+                }
+                _ => std::slice::from_ref(&own[rank % own.len()]),
+            };
+        }
+        own.iter().filter_map(|device| device.gpu).collect()
+    }
+
     /// CUDA and ROCm take entries in order, up to the first that names no single device.
     fn select(
         &mut self,

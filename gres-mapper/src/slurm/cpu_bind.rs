@@ -1,6 +1,118 @@
-//! Each task's CPUs, from a value of `--cpu-bind` or of `SLURM_CPU_BIND`.
+//! Slurm's binding of CPUs: values of `--cpu-bind`, and the variables that describe it to a task.
 
-use crate::{CpuSet, Domain};
+use crate::text::listed;
+use crate::{Change, CpuSet, Domain, Environment, Node};
+
+/// Those that tell a task every local task's CPUs.
+pub(crate) const VARIABLES: [&str; 3] = [
+    "SLURM_CPU_BIND",
+    "SLURM_CPU_BIND_TYPE",
+    "SLURM_CPU_BIND_LIST",
+];
+/// A longer list, with its copies, could push the environment over the kernel's limits.
+const LONGEST_LIST: usize = 4096;
+
+/// The form in a value of `--cpu-bind` that leaves Slurm no choice of CPUs, if it has one.
+pub fn typed_form(binding: &str) -> Option<&'static str> {
+    let kinds = binding.split(':').next().unwrap_or("");
+    let forms = [
+        "none",
+        "map_cpu",
+        "mask_cpu",
+        "map_ldom",
+        "mask_ldom",
+        "rank_ldom",
+    ];
+    forms
+        .into_iter()
+        .find(|form| kinds.split(',').any(|kind| kind == *form))
+}
+
+/// The same inside a task, where Slurm has put its own choice into the variables as `mask_cpu`.
+/// Slurm writes one mask or one for each of `tasks`, in capitals, and each as wide as the node's `cpus` need.
+pub(crate) fn typed_form_in_task(
+    env: &Environment,
+    tasks: usize,
+    cpus: u32,
+) -> Option<&'static str> {
+    let form = typed_form(env.get("SLURM_CPU_BIND_TYPE")?)?;
+    let masks: Vec<&str> = env.get("SLURM_CPU_BIND_LIST")?.split(',').collect();
+    let is_as_slurm_writes = |mask: &&str| {
+        let digits = mask.strip_prefix("0x").unwrap_or("");
+        mask.len() == masks[0].len()
+            && digits.len() * 4 >= cpus as usize
+            && digits
+                .bytes()
+                .all(|digit| matches!(digit, b'0'..=b'9' | b'A'..=b'F'))
+    };
+    let is_slurms = form == "mask_cpu"
+        && [1, tasks].contains(&masks.len())
+        && masks.iter().all(is_as_slurm_writes);
+    (!is_slurms).then_some(form)
+}
+
+/// The threads that a step may use, of the cores `allocated` to it. Slurm counts those as `counted` CPUs.
+pub fn usable_threads(
+    node: &Node,
+    allocated: &CpuSet,
+    counted: Option<usize>,
+    env: &Environment,
+) -> CpuSet {
+    let cores = node.cores_among(allocated);
+    // A site may have Slurm count each core as one CPU, and then gives tasks only its first thread.
+    let threads = if counted == Some(cores.len()) {
+        1
+    } else {
+        env.number("SLURM_THREADS_PER_CORE")
+            .unwrap_or(usize::MAX)
+            .max(1)
+    };
+    cores
+        .iter()
+        .flat_map(|core| core.iter().take(threads))
+        .collect()
+}
+
+/// Makes those of the variables that Slurm has set tell of `shares`, in Slurm's own form.
+pub(crate) fn rewritten(env: &Environment, shares: &[CpuSet]) -> Vec<Change> {
+    let Some(old) = env.get("SLURM_CPU_BIND_LIST") else {
+        return removed();
+    };
+    let highest = shares
+        .iter()
+        .filter_map(|cpus| cpus.iter().last())
+        .max()
+        .unwrap_or(0);
+    let old_width = old
+        .split(',')
+        .next()
+        .unwrap_or("")
+        .len()
+        .saturating_sub("0x".len());
+    let width = old_width.max(highest as usize / 4 + 1);
+    if shares.len() * width > LONGEST_LIST {
+        return removed();
+    }
+    let list = listed(shares.iter().map(|cpus| {
+        let digits: String = cpus
+            .mask()
+            .iter()
+            .rev()
+            .map(|word| format!("{word:016X}"))
+            .collect();
+        format!("0x{:0>width$}", digits.trim_start_matches('0'))
+    }));
+    let verbosity = env.get("SLURM_CPU_BIND_VERBOSE").unwrap_or("quiet");
+    vec![
+        Change::set("SLURM_CPU_BIND", format!("{verbosity},mask_cpu:{list}")),
+        Change::set("SLURM_CPU_BIND_TYPE", "mask_cpu:"),
+        Change::set("SLURM_CPU_BIND_LIST", list),
+    ]
+}
+
+pub(crate) fn removed() -> Vec<Change> {
+    VARIABLES.map(|name| Change::new(name, None)).to_vec()
+}
 
 /// The CPUs of `tasks` tasks under a binding such as `mask_cpu:0x3,0xc` or `map_cpu:0*2,8`.
 /// It is empty if they are not bound, and `None` if the form is not known.

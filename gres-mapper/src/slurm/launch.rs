@@ -90,6 +90,11 @@ impl Launch {
     /// so a task that has it is on a node without the plugin.
     pub const VARIABLE: &str = "SLURM_GPU_REMAP_LAUNCH";
 
+    /// Under `--distribution=arbitrary`, the node of task 0, which no variable of Slurm's tells.
+    pub const FIRST_NODE: &str = "SLURM_GPU_REMAP_FIRST_NODE";
+    /// All that `srun` sets for the nodes, and that no task or later step is to have.
+    pub const VARIABLES: [&str; 2] = [Self::VARIABLE, Self::FIRST_NODE];
+
     /// Decides for a step with these options, started from the environment `env`.
     pub fn new(request: Request, options: &SrunOptions, env: &Environment) -> Self {
         let implied = options.binding_is_implied(env);

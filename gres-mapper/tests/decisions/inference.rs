@@ -1,7 +1,7 @@
 //! What `exec` makes of a task, from facts alone.
 
 use gres_mapper::mapping::{Outcome, Record};
-use gres_mapper::slurm::inference::{NodeView, Process, SlurmTask, adopt_names};
+use gres_mapper::slurm::inference::{CpuView, NodeView, Process, SlurmTask, adopt_names};
 use gres_mapper::{Environment, GresSet, Node, Request};
 
 const PID: u32 = 50;
@@ -35,6 +35,8 @@ pub fn here(held: &str) -> NodeView {
         job_gpus: None,
         slurm,
         online: (0..2).collect(),
+        cpus: CpuView::default(),
+        first_node: None,
     }
 }
 

@@ -1,6 +1,9 @@
 //! Every decision of the policy, in tables. None needs Slurm or root.
 
 mod bindings;
+mod cpu_oracle;
+mod cpus;
+mod cpus_inside;
 mod inference;
 mod launch;
 mod leftovers;
@@ -13,5 +16,7 @@ mod shares;
 #[cfg(feature = "serde")]
 mod snapshots;
 mod stock;
+mod tiles;
+mod torch;
 mod variables;
 mod workers;

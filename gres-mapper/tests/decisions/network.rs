@@ -21,6 +21,16 @@ fn equally_near_cards_go_by_the_gpus_place_on_the_node() {
         (4, 4, "3", 1, "repair,nic", "mlx5_3"),
         (4, 4, "0,2", 1, "repair,nic", "mlx5_0:mlx5_2"),
         (4, 2, "1,2", 2, "by-rank,nic", "mlx5_1 mlx5_0"),
+        // A task gets the cards of all its GPUs.
+        (
+            4,
+            4,
+            "0-3",
+            2,
+            "per-task,nic",
+            "mlx5_0:mlx5_1 mlx5_2:mlx5_3",
+        ),
+        (4, 4, "0-3", 2, "by-rank,nic", "mlx5_0:mlx5_1 mlx5_2:mlx5_3"),
         // Tasks that share a GPU take turns among its cards, and leave those of other GPUs.
         (2, 4, "1", 3, "per-task,nic", "mlx5_1 mlx5_3 mlx5_1"),
         (2, 4, "1", 3, "repair,nic", "mlx5_1 mlx5_3 mlx5_1"),
@@ -129,6 +139,33 @@ fn unplaced_tasks_that_pick_one_gpu_by_rank_take_its_cards_in_turn() {
         assert_has(
             &mapped(&node, &step, "nic", &task(&node, &step, rank, "")),
             &format!("MV2_IBA_HCA={card}"),
+        );
+    }
+}
+
+#[test]
+fn slingshot_beats_other_cards_and_is_named_to_libfabric_alone() {
+    let mut node = gres_mapper::examples::node("lumi-g").unwrap();
+    node.ports.push(Port::new("mlx5_0", 1, 400));
+    node.ports[1].active = false;
+    for (held, variables, expected) in [
+        (
+            "5",
+            "",
+            "FI_CXI_DEVICE_NAME=cxi2 UCX_NET_DEVICES MV2_IBA_HCA",
+        ),
+        (
+            "0,1,7",
+            "",
+            "FI_CXI_DEVICE_NAME=cxi0,cxi3 APPTAINERENV_FI_CXI_DEVICE_NAME=cxi0,cxi3",
+        ),
+        ("2", "", "FI_CXI_DEVICE_NAME=cxi0"),
+        ("5", "FI_CXI_DEVICE_NAME=mine", "FI_CXI_DEVICE_NAME=mine"),
+    ] {
+        let step = step(held, 1);
+        assert_has(
+            &mapped(&node, &step, "nic", &task(&node, &step, 0, variables)),
+            expected,
         );
     }
 }

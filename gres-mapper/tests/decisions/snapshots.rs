@@ -59,3 +59,19 @@ fn a_damaged_or_newer_one_is_refused() {
         |node| node.gres = vec![node.gres[0].clone(); 1025]
     ));
 }
+
+#[test]
+fn cores_and_slingshot_cards_are_stored() {
+    let mut node = crate::cpus::node("lumi-g", 2);
+    let stored = |node: &Node| {
+        Snapshot::parse(&serde_json::to_vec(&Snapshot::new(node.clone(), None)).unwrap())
+    };
+    assert_eq!(stored(&node).unwrap().node, node);
+    node.cores = vec!["0-4096".parse().unwrap(); 2];
+    assert!(
+        stored(&node)
+            .unwrap_err()
+            .to_string()
+            .contains("8192 threads")
+    );
+}

@@ -4,8 +4,8 @@ mod entry;
 mod private;
 mod system;
 
-pub(crate) use private::{ParsedOptions, SlurmDevice, slurm_devices};
-pub(crate) use system::{CommandEnvironment, affinity, exit_task, shared_words};
+pub(crate) use private::{ParsedOptions, SlurmDevice, cpus_of_cores, slurm_devices};
+pub(crate) use system::{CommandEnvironment, exit_task, shared_words};
 
 /// Constants from the headers that this plugin was built against.
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]
@@ -25,8 +25,11 @@ same_in_both!(
     spank_context_S_CTX_REMOTE,
     spank_item_S_JOB_ENV,
     spank_item_S_JOB_LOCAL_TASK_COUNT,
+    spank_item_S_JOB_NCPUS,
     spank_item_S_JOB_STEPID,
     spank_item_S_SLURM_VERSION,
+    spank_item_S_STEP_ALLOC_CORES,
+    spank_item_S_STEP_CPUS_PER_TASK,
     spank_item_S_TASK_GLOBAL_ID,
     spank_item_S_TASK_ID,
     spank_item_S_TASK_PID

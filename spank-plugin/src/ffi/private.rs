@@ -7,8 +7,8 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::mem::transmute_copy;
 use std::ptr::NonNull;
 
-use gres_mapper::SlurmVersion;
 use gres_mapper::slurm::{MAX_GRES, release};
+use gres_mapper::{CpuSet, SlurmVersion};
 
 use super::entry::text;
 
@@ -134,6 +134,26 @@ impl ParsedOptions {
                 (self.reset)(self.options, name.as_ptr());
             }
         }
+    }
+}
+
+/// The kernel's CPUs behind a list of cores in Slurm's own numbering, as `task/cgroup` works them out.
+pub(crate) fn cpus_of_cores(cores: &str) -> Option<CpuSet> {
+    let cores = CString::new(cores).ok()?;
+    let mut cpus: *mut c_char = std::ptr::null_mut();
+    // SAFETY: the types are those of src/slurmd/common/xcpuinfo.h and xmalloc.h. The first only reads
+    // its list, and on success gives a new C string that is ours to free.
+    unsafe {
+        let convert: unsafe extern "C" fn(*const c_char, *mut *mut c_char) -> c_int =
+            symbol(libc::RTLD_DEFAULT, c"xcpuinfo_abs_to_mac")?;
+        let free: unsafe extern "C" fn(*mut *mut c_char) =
+            symbol(libc::RTLD_DEFAULT, c"slurm_xfree")?;
+        if convert(cores.as_ptr(), &mut cpus) != 0 {
+            return None;
+        }
+        let list = text(cpus);
+        free(&mut cpus);
+        list.parse().ok()
     }
 }
 

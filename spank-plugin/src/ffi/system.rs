@@ -2,17 +2,6 @@
 
 use std::sync::atomic::AtomicU32;
 
-use gres_mapper::CpuSet;
-
-/// The CPUs that a process may run on; 0 is this one.
-pub(crate) fn affinity(pid: libc::pid_t) -> Option<CpuSet> {
-    let mut mask = [0u64; 128];
-    // SAFETY: the kernel writes at most the size that it is told.
-    let result =
-        unsafe { libc::sched_getaffinity(pid, size_of_val(&mask), mask.as_mut_ptr().cast()) };
-    (result == 0).then(|| CpuSet::from_mask(&mask))
-}
-
 /// Zeroed words that stay shared across `fork`, for as long as the process lives.
 pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
     let access = libc::PROT_READ | libc::PROT_WRITE;

@@ -1,5 +1,6 @@
 //! In `slurmstepd` and the tasks that it forks: one file for each hook, and what they hand to each other.
 
+mod cpus;
 mod job_env;
 mod node;
 mod shared;
@@ -9,6 +10,7 @@ pub(crate) mod user_init;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use gres_mapper::placement::Placement;
 use gres_mapper::{Error, Node, Step};
 use shared::SharedPlacement;
 
@@ -16,6 +18,8 @@ use shared::SharedPlacement;
 struct Gathered {
     step: Step,
     node: Result<Node, Error>,
+    /// One that chooses CPUs too, and so need not wait for those of the tasks.
+    early_placement: Option<Placement>,
     shared: SharedPlacement,
 }
 

@@ -60,7 +60,7 @@ impl SharedPlacement {
         self.header.warned.swap(1, SeqCst) == 0
     }
 
-    pub fn write_placement(&self, Placement(assignments): &Placement) {
+    pub fn write_placement(&self, Placement { assignments, .. }: &Placement) {
         for (at, assignment) in assignments.iter().enumerate() {
             self.ranks[at].store(assignment.rank as u32, SeqCst);
             self.gpus[at].store(assignment.gpu.0 as u32, SeqCst);
@@ -76,7 +76,10 @@ impl SharedPlacement {
             rank: self.ranks[at].load(SeqCst) as usize,
             gpu: GpuPosition(self.gpus[at].load(SeqCst) as usize),
         };
-        (count > 0).then(|| Placement((0..count).map(assignment).collect()))
+        (count > 0).then(|| Placement {
+            assignments: (0..count).map(assignment).collect(),
+            cpus: Vec::new(),
+        })
     }
 
     /// Gives each of the node's `tasks` the same answer. Only a task can test its own cgroup, so one

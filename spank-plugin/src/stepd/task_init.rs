@@ -7,7 +7,7 @@ use gres_mapper::mapping::{
 };
 use gres_mapper::slurm::{Binding, Launch, step_files, verify_others_are_closed};
 use gres_mapper::{Change, CpuSet, Environment, Error, ErrorKind, Mapping, Request, Step, Task};
-use node_probe::Probe;
+use node_probe::{Probe, affinity};
 use slurm_spank::SpankHandle;
 
 use super::{Gathered, gathered, job_env};
@@ -48,7 +48,7 @@ impl<'a> TaskInit<'a> {
                 .step
                 .cpus
                 .resize(gathered.step.tasks, CpuSet::default());
-            gathered.step.cpus[rank] = ffi::affinity(0).unwrap_or_default();
+            gathered.step.cpus[rank] = affinity::of(0).unwrap_or_default();
         }
         self.finish(Some(gathered), self.map(gathered, rank));
     }
@@ -59,10 +59,18 @@ impl<'a> TaskInit<'a> {
     }
 
     fn map<'b>(&self, gathered: &'b Gathered, rank: usize) -> Result<Mapping<'b>, Error> {
-        let Gathered { step, node, shared } = gathered;
+        let Gathered {
+            step,
+            node,
+            early_placement,
+            shared,
+        } = gathered;
         let node = node.as_ref().map_err(Clone::clone)?;
         let probe = Probe::default();
         let mut task = Task::new(rank, probe.open_files(node), self.env.clone());
+        if self.request.verbose {
+            task.cpus = affinity::of(0).unwrap_or_default();
+        }
         // user_init saw these files, so one that is gone was left out of a container, as by pyxis.
         for (_, file) in step_files(step, node) {
             if node.constrained && !task.open.contains(&file) && !probe.exists(&file.to_string()) {
@@ -70,7 +78,8 @@ impl<'a> TaskInit<'a> {
             }
         }
 
-        let plan = plan_with_placement(node, step, self.request, shared.read_placement())?;
+        let placement = early_placement.clone().or_else(|| shared.read_placement());
+        let plan = plan_with_placement(node, step, self.request, placement)?;
         let verified = verify_others_are_closed(step, node, &task.open);
         let may_be_confined = node.constrained && Binding::of_task(&task.env) != Binding::None;
         if self.request.mode.places() && may_be_confined {
@@ -87,11 +96,20 @@ impl<'a> TaskInit<'a> {
         if let (Some(gathered), false) = (gathered, is_mapped) {
             self.make_up_for_no_mapping(&gathered.step, &mut start.changes);
         }
-        if self.env.get(Launch::VARIABLE).is_some() {
-            start.changes.push(Change::new(Launch::VARIABLE, None));
+        for name in Launch::VARIABLES {
+            if self.env.get(name).is_some() {
+                start.changes.push(Change::new(name, None));
+            }
         }
         if let Err(error) = job_env::apply(self.spank, &self.env, &start.changes) {
             start = self.start_or_exit(Err(error));
+        }
+        if let Some(Err(error)) = start.affinity.as_ref().map(affinity::bind) {
+            // The other tasks have their GPUs by now, so this one keeps its own too.
+            say(&error.to_string());
+            if self.request.strict {
+                ffi::exit_task();
+            }
         }
 
         if !self.request.site_default {

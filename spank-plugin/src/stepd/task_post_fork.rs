@@ -2,10 +2,10 @@
 
 use gres_mapper::Request;
 use gres_mapper::mapping::placement_of;
+use node_probe::affinity;
 use slurm_spank::SpankHandle;
 
 use super::{Gathered, gathered};
-use crate::ffi;
 
 /// Notes the task's CPUs. After the last task, places them all.
 pub(crate) fn place(spank: &SpankHandle, request: Request) {
@@ -13,6 +13,7 @@ pub(crate) fn place(spank: &SpankHandle, request: Request) {
     let Some(Gathered {
         step,
         node: Ok(node),
+        early_placement: None,
         shared,
     }) = gathered.as_mut()
     else {
@@ -23,7 +24,7 @@ pub(crate) fn place(spank: &SpankHandle, request: Request) {
         return;
     }
     step.cpus
-        .extend(spank.task_pid().ok().and_then(ffi::affinity));
+        .extend(spank.task_pid().ok().and_then(affinity::of));
     if step.cpus.len() < step.tasks {
         return;
     }

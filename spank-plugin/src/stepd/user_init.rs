@@ -1,12 +1,13 @@
 //! Once for the step, with the user's effective ID, while the GPU variables are still the step's, and right.
 //! Under cgroup v1 this runs behind the step's device filter, and under v2 behind the job's.
 
-use gres_mapper::mapping::{Record, UNDO_NOTES, after_launch};
+use gres_mapper::mapping::{Record, UNDO_NOTES, after_launch, placement_of};
+use gres_mapper::placement::Placement;
 use gres_mapper::slurm::{Launch, gpus_per_task};
 use gres_mapper::{Error, GresSet, Node, Request, Step, StepKind};
 use slurm_spank::SpankHandle;
 
-use super::{Gathered, SharedPlacement, gathered, job_env, node};
+use super::{Gathered, SharedPlacement, cpus, gathered, job_env, node};
 use crate::config::Config;
 use crate::ffi::headers;
 
@@ -54,8 +55,16 @@ pub(crate) fn gather(spank: &SpankHandle, config: &Config, request: Request) {
         step.lifted = false;
     }
     step.env = env;
+    if request.torch {
+        step.first_node = slurm_conf::first_node(&step.env);
+    }
 
-    let node = gpus.and_then(|_| read_node(config, request, &step));
+    let mut node = gpus.and_then(|_| read_node(config, request, &step));
+    let mut early_placement = None;
+    if let (Ok(node), true) = (&mut node, request.cpus || request.verbose) {
+        cpus::read(spank, config, request, &mut step, node);
+        early_placement = placement_with_cpus(node, &step, request);
+    }
     let Some(shared) = SharedPlacement::new(step.tasks.max(step.gpus.len())) else {
         return;
     };
@@ -63,7 +72,20 @@ pub(crate) fn gather(spank: &SpankHandle, config: &Config, request: Request) {
     if step.env.get("SLURMD_TRES_BIND").is_some() {
         let _ = spank.unsetenv("SLURMD_TRES_BIND");
     }
-    *gathered() = Some(Gathered { step, node, shared });
+    *gathered() = Some(Gathered {
+        step,
+        node,
+        early_placement,
+        shared,
+    });
+}
+
+/// A plan that fails here fails again in the tasks, which can say so.
+fn placement_with_cpus(node: &Node, step: &Step, request: Request) -> Option<Placement> {
+    let plan = gres_mapper::plan(node, step, request).ok()?;
+    placement_of(&plan)
+        .filter(|placement| !placement.cpus.is_empty())
+        .cloned()
 }
 
 fn read_node(config: &Config, request: Request, step: &Step) -> Result<Node, Error> {

@@ -28,7 +28,7 @@ pub struct SrunFlags {
     /// Of these, allow-task-sharing changes the answer
     #[arg(long, value_name = "FLAGS")]
     gres_flags: Option<String>,
-    /// Give each task the next N of the node's CPUs [default: an even share]
+    /// Give each task N of the step's CPUs [default: an even share]
     #[arg(short, long, value_name = "N")]
     cpus_per_task: Option<NonZeroU16>,
     /// none, map_cpu:LIST, mask_cpu:LIST, map_ldom:LIST or mask_ldom:LIST
@@ -98,7 +98,12 @@ impl SrunFlags {
             .or(self.ntasks_per_gpu.map(|count| format!("single:{count}")))
     }
 
-    pub fn step(&self, node: &Node, allocation: &GresSet) -> Result<Step, String> {
+    pub fn step(
+        &self,
+        node: &Node,
+        allocation: &GresSet,
+        cpus: Option<&CpuSet>,
+    ) -> Result<Step, String> {
         let held = allocation.len();
         if let Some(beyond) = allocation
             .iter()
@@ -135,21 +140,16 @@ impl SrunFlags {
             ));
         }
         let mut step = Step::new(allocation.iter().copied().take(gpus).collect(), tasks);
-        step.cpus = self.cpus(node, tasks)?;
+        step.allocated_cpus = step_cpus(node, cpus)?;
+        step.cpus = self.cpus(node, &step.allocated_cpus, tasks)?;
+        step.cpus_per_task = size(self.cpus_per_task);
+        step.typed_cpu_bind = self.cpu_bind.as_deref().and_then(cpu_bind::typed_form);
         Ok(step)
     }
 
-    fn cpus(&self, node: &Node, tasks: usize) -> Result<Vec<CpuSet>, String> {
-        let sets = node
-            .domains
-            .iter()
-            .map(|domain| &domain.cpus)
-            .chain(node.gpus.iter().map(|gpu| &gpu.locality.cpus));
-        let all: Vec<u32> = sets
-            .flat_map(CpuSet::iter)
-            .collect::<CpuSet>()
-            .iter()
-            .collect();
+    /// What Slurm gives each task of the step's CPUs.
+    fn cpus(&self, node: &Node, allocated: &CpuSet, tasks: usize) -> Result<Vec<CpuSet>, String> {
+        let all: Vec<u32> = allocated.iter().collect();
         if let Some(form) = &self.cpu_bind {
             let refusal = || {
                 format!(
@@ -170,5 +170,23 @@ impl SrunFlags {
         Ok((0..tasks)
             .map(|task| cpus(task).copied().collect())
             .collect())
+    }
+}
+
+/// Those that were `named`, or else all the node's.
+fn step_cpus(node: &Node, named: Option<&CpuSet>) -> Result<CpuSet, String> {
+    let of_domains = node.domains.iter().map(|domain| &domain.cpus);
+    let of_gpus = node.gpus.iter().map(|gpu| &gpu.locality.cpus);
+    let all: CpuSet = of_domains
+        .chain(of_gpus)
+        .chain(&node.cores)
+        .flat_map(CpuSet::iter)
+        .collect();
+    match named {
+        None => Ok(all),
+        Some(named) if !named.is_empty() && named.overlap(&all) == named.len() => Ok(named.clone()),
+        Some(named) => Err(format!(
+            "the step has CPUs '{named}', but the node has '{all}'; correct --step-cpus"
+        )),
     }
 }

@@ -1,108 +1,21 @@
 //! `gpu-remap explain`: what each task would get from stock Slurm, and from the plugin.
 
 mod flags;
+mod prediction;
+mod table;
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::PossibleValuesParser;
 use flags::SrunFlags;
-use gres_mapper::mapping::{Outcome, reaches_all};
-use gres_mapper::runtime::View;
-use gres_mapper::slurm::{Launch, release, stock};
-use gres_mapper::{
-    CpuSet, Error, GresIndex, GresSet, Node, Peers, Request, Selector, SlurmVersion, Step, Task,
-    Vendor, examples,
-};
-use serde::Serialize;
+use gres_mapper::slurm::{Launch, release};
+use gres_mapper::{CpuSet, GresSet, Request, SlurmVersion, Vendor, examples};
+use prediction::Prediction;
 
 use super::{WORDS, WORDS_IN_FULL, snapshot};
-use crate::output::{Page, Tone, cell, counted, listed, print_json};
+use crate::output::{Page, Tone, counted, print_json};
 use crate::verdict::{Failure, Verdict};
-
-const SHOWN: [&str; 7] = [
-    "SLURM_STEP_GPUS",
-    "CUDA_DEVICE_ORDER",
-    "GPU_REMAP_DEVICE",
-    "LOCAL_RANK",
-    "UCX_NET_DEVICES",
-    "MV2_IBA_HCA",
-    "MVP_IBA_HCA",
-];
-
-#[derive(Serialize)]
-struct Prediction {
-    step_gpus: Vec<GresIndex>,
-    tasks: Vec<Row>,
-    warnings: Vec<String>,
-    /// Why the plugin would not start the step.
-    failure: Option<String>,
-}
-
-#[derive(Serialize)]
-struct Row {
-    task: usize,
-    cpus: CpuSet,
-    slurm: Side,
-    remapped: Side,
-}
-
-/// What a task ends up with.
-#[derive(Serialize)]
-struct Side {
-    environment: BTreeMap<&'static str, String>,
-    /// The GRES index of each GPU that its runtime lists; `None` for one that Slurm does not manage.
-    gpus: Vec<Option<GresIndex>>,
-    /// Those of the step's GPUs that it can open.
-    reachable: Vec<GresIndex>,
-}
-
-impl Side {
-    fn new(node: &Node, step: &Step, vendor: Vendor, task: &Task) -> Self {
-        let names = Selector::ALL
-            .iter()
-            .map(|selector| selector.name())
-            .chain(SHOWN);
-        let mut devices = View::new(node, vendor, &task.open, &task.env).devices;
-        devices.dedup();
-        Self {
-            environment: names
-                .filter_map(|name| Some((name, task.env.get(name)?.to_owned())))
-                .collect(),
-            gpus: devices.iter().map(|device| device.index(node)).collect(),
-            reachable: step
-                .gpus
-                .iter()
-                .copied()
-                .filter(|index| node.gres[index.0 as usize].is_among(&task.open))
-                .collect(),
-        }
-    }
-
-    fn cells(&self, vendor: Vendor) -> [String; 3] {
-        let value = |name: &str| {
-            self.environment
-                .get(name)
-                .cloned()
-                .unwrap_or("(unset)".to_owned())
-        };
-        let gpus = listed(
-            self.gpus
-                .iter()
-                .map(|index| index.map_or("unmanaged".to_owned(), |index| index.to_string())),
-        );
-        [
-            value(vendor.selector().name()),
-            value("SLURM_STEP_GPUS"),
-            if gpus.is_empty() {
-                "none".to_owned()
-            } else {
-                gpus
-            },
-        ]
-    }
-}
 
 #[derive(Args)]
 #[command(args_override_self = true)]
@@ -116,6 +29,9 @@ pub struct Explain {
     /// The job's GRES indices, such as 1-3,7 or 'gpu:4(IDX:1-3,7)' [default: all; 1-3,7 with no node or flag]
     #[arg(long, value_name = "LIST")]
     pub allocation: Option<GresSet>,
+    /// The step's CPUs on the node, such as 0-7,64-71 [default: all]
+    #[arg(long, value_name = "LIST")]
+    pub step_cpus: Option<CpuSet>,
     #[arg(long, alias = "gpu-remap", value_name = "WORD,...", help = WORDS, long_help = WORDS_IN_FULL)]
     #[arg(default_value = "repair", default_missing_value = "repair", num_args = 0..=1)]
     pub remap: Request,
@@ -161,7 +77,9 @@ pub fn run(options: &Explain) -> Verdict {
     } else {
         options.srun.clone()
     };
-    let mut step = flags.step(&node, &allocation).map_err(Failure::Usage)?;
+    let mut step = flags
+        .step(&node, &allocation, options.step_cpus.as_ref())
+        .map_err(Failure::Usage)?;
     let slurm = options
         .slurm
         .or(stored_version)
@@ -173,13 +91,22 @@ pub fn run(options: &Explain) -> Verdict {
     }
     step.slurm = Some(slurm);
     Launch::new(options.remap, &flags.as_srun_has_them(), &step.env).describe(&mut step);
-    step.lifted &= release::is_checked(slurm);
+    if !release::is_checked(slurm) {
+        step.lifted = false;
+        step.allocated_cpus = CpuSet::default();
+    }
     let vendor = node
         .gpu_of(&node.gres[step.gpus[0].0 as usize])
         .map_or(Vendor::Nvidia, |gpu| gpu.vendor);
 
-    let prediction = predict(&node, &step, vendor, &flags, options.remap)
-        .map_err(|error| Failure::Usage(error.to_string()))?;
+    let prediction = Prediction::new(
+        &node,
+        &step,
+        vendor,
+        flags.binding().as_deref(),
+        options.remap,
+    )
+    .map_err(|error| Failure::Usage(error.to_string()))?;
     if options.json {
         print_json(&prediction, false)?;
     } else {
@@ -196,7 +123,7 @@ pub fn run(options: &Explain) -> Verdict {
                 node.gres.len()
             ),
         );
-        write(
+        table::write(
             &mut page,
             &prediction,
             vendor,
@@ -208,139 +135,4 @@ pub fn run(options: &Explain) -> Verdict {
         page.print()?;
     }
     Ok(prediction.failure.is_none())
-}
-
-fn predict(
-    node: &Node,
-    step: &Step,
-    vendor: Vendor,
-    flags: &SrunFlags,
-    request: Request,
-) -> Result<Prediction, Error> {
-    let stock = stock::tasks(node, step, flags.binding().as_deref())?;
-    let started = if step.lifted {
-        stock::tasks(node, step, None)?
-    } else {
-        stock.clone()
-    };
-    let plan = gres_mapper::plan(node, step, request);
-    let mut prediction = Prediction {
-        step_gpus: step.gpus.to_vec(),
-        tasks: Vec::new(),
-        warnings: Vec::new(),
-        failure: None,
-    };
-    let all_reach = plan
-        .as_ref()
-        .is_ok_and(|plan| started.iter().all(|task| reaches_all(plan, &task.open)));
-    for (stock, mut task) in stock.iter().zip(started) {
-        task.peers = if all_reach {
-            Peers::Free
-        } else {
-            Peers::Confined
-        };
-        let outcome = Outcome::new(
-            request,
-            &task.env,
-            plan.as_ref()
-                .map_err(Clone::clone)
-                .and_then(|plan| plan.map(&task)),
-        );
-        match outcome {
-            Outcome::Start(start) => {
-                task.env.apply(&start.changes);
-                if prediction.warnings.is_empty() {
-                    prediction.warnings = start.warnings;
-                }
-            }
-            Outcome::Fail(reason) => prediction.failure = prediction.failure.or(Some(reason)),
-        }
-        let [slurm, remapped] = [stock, &task].map(|task| Side::new(node, step, vendor, task));
-        prediction.tasks.push(Row {
-            task: task.rank,
-            cpus: step.cpus[task.rank].clone(),
-            slurm,
-            remapped,
-        });
-    }
-    Ok(prediction)
-}
-
-fn write(page: &mut Page, prediction: &Prediction, vendor: Vendor, [before, after]: &[String; 2]) {
-    let selector = vendor.selector().name();
-    let indices = "SLURM_STEP_GPUS";
-    let headings = [
-        ["", "", "|", before, "", "", "|", after, "", "", ""],
-        [
-            "TASK", "CPUS", "|", selector, indices, "USES", "|", selector, indices, "USES", "OWN",
-        ],
-    ];
-    let mut rows: Vec<_> = headings
-        .map(|row| (Tone::Heading, row.map(str::to_owned).to_vec()))
-        .into();
-    for row in &prediction.tasks {
-        let mut cells = vec![row.task.to_string(), row.cpus.to_string()];
-        let bar = || ["|".to_owned()];
-        cells.extend(
-            bar()
-                .into_iter()
-                .chain(row.slurm.cells(vendor))
-                .chain(bar())
-                .chain(row.remapped.cells(vendor)),
-        );
-        cells.push(cell(row.remapped.environment.get("GPU_REMAP_DEVICE")));
-        rows.push((Tone::Plain, cells));
-    }
-    if !prediction
-        .tasks
-        .iter()
-        .any(|row| row.remapped.environment.contains_key("GPU_REMAP_DEVICE"))
-    {
-        rows.iter_mut().for_each(|(_, cells)| cells.truncate(10));
-    }
-    page.table(&rows);
-    page.line(
-        Tone::Plain,
-        "USES gives the GRES indices behind device 0, 1, ...",
-    );
-
-    let is_used = |index: &GresIndex| {
-        prediction
-            .tasks
-            .iter()
-            .any(|row| row.slurm.gpus.contains(&Some(*index)))
-    };
-    let is_won = |index: &GresIndex| {
-        prediction
-            .tasks
-            .iter()
-            .any(|row| row.remapped.gpus.contains(&Some(*index)))
-    };
-    let lost = listed(
-        prediction
-            .step_gpus
-            .iter()
-            .filter(|index| !is_used(index) && is_won(index)),
-    );
-    if !lost.is_empty() {
-        page.line(Tone::Bad, &format!("Stock Slurm loses GPU {lost}."));
-    }
-    if prediction
-        .tasks
-        .iter()
-        .any(|row| row.slurm.reachable.len() < row.remapped.reachable.len())
-    {
-        page.line(
-            Tone::Bad,
-            "Stock Slurm shuts each task off from its peers' GPUs.",
-        );
-    }
-    prediction
-        .warnings
-        .iter()
-        .for_each(|warning| page.line(Tone::Bad, &format!("gpu-remap warns: {warning}")));
-    prediction
-        .failure
-        .iter()
-        .for_each(|failure| page.line(Tone::Bad, &format!("gpu-remap stops the step: {failure}")));
 }

@@ -3,6 +3,7 @@
 mod tree;
 
 use clap::Args;
+use gres_mapper::placement::Nearness;
 use node_probe::Probe;
 use serde_json::json;
 
@@ -26,7 +27,9 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
     let process = process::current();
     let mut here = process::node_view(probe, &process)?;
     machine::add_topology_and_ports(probe, &mut here.node);
+    process::add_cpus(probe, &process, &mut here);
     let inventory = Inventory::new(&process, &here);
+    let nearness = process.nearness(&here);
 
     let mut notes = Vec::new();
     if here.node.gpus.is_empty() {
@@ -65,7 +68,14 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         .and_then(|id| id.parse::<u32>().ok());
     if options.json {
         print_json(
-            &json!({"task": task, "gpus": inventory.rows, "notes": notes}),
+            &json!({
+                "task": task,
+                "gpus": inventory.rows,
+                "notes": notes,
+                "cpus": here.cpus.own,
+                "near": nearness.as_ref().map(Nearness::is_near),
+                "nearer": nearness.as_ref().and_then(Nearness::remedy),
+            }),
             false,
         )?;
         return Ok(fine);
@@ -84,6 +94,9 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
             .into_iter()
             .chain(inventory.rows.iter().map(cells));
         page.table(&rows.collect::<Vec<_>>());
+    }
+    if let Some(nearness) = nearness {
+        page.line(Tone::Plain, &nearness.to_string());
     }
     notes.iter().for_each(|note| page.line(Tone::Plain, note));
     if options.topology {

@@ -28,7 +28,9 @@ pub fn draw(page: &mut Page, node: &Node, inventory: &Inventory) {
         ));
     }
     for port in &node.ports {
-        let link = if port.infiniband {
+        let link = if port.slingshot {
+            "Slingshot"
+        } else if port.infiniband {
             "InfiniBand"
         } else {
             "Ethernet"

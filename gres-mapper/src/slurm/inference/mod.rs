@@ -2,6 +2,7 @@
 //!
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
+mod cpus;
 mod names;
 mod node_view;
 mod pool;
@@ -9,7 +10,7 @@ mod task;
 mod worker;
 
 pub use names::adopt_names;
-pub use node_view::NodeView;
+pub use node_view::{CpuView, NodeView};
 pub use task::SlurmTask;
 pub use worker::Worker;
 

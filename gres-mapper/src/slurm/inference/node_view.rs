@@ -17,8 +17,23 @@ pub struct NodeView {
     pub job_gpus: Option<GresSet>,
     /// Slurm's version, if a bound task needs it.
     pub slurm: Option<SlurmVersion>,
-    /// The CPUs that are online, if tasks are bound to some.
+    /// The CPUs that are online, if tasks are bound to some or are to be.
     pub online: CpuSet,
+    /// What bounds its CPUs, if that was asked for.
+    pub cpus: CpuView,
+    /// The node of its step's task 0, if that was asked for.
+    pub first_node: Option<String>,
+}
+
+/// The CPUs that a process and those around it have. What is not known is empty.
+#[derive(Default)]
+pub struct CpuView {
+    /// Its affinity.
+    pub own: CpuSet,
+    /// Those that its cgroup allows.
+    pub cpuset: CpuSet,
+    /// The affinity of the `mpirun` or `torchrun` that started it.
+    pub launchers: CpuSet,
 }
 
 impl NodeView {

@@ -1,7 +1,8 @@
 //! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
 
-use super::{NodeView, Process};
+use super::{NodeView, Process, cpus};
 use crate::mapping::{Outcome, Record, leftovers};
+use crate::placement::Nearness;
 use crate::slurm::Binding;
 use crate::{
     Change, Environment, Error, ErrorKind, GresIndex, List, Request, Step, StepKind, Task,
@@ -24,6 +25,24 @@ impl Process {
         }
         start.changes.splice(..0, self.restored.clone());
         Ok(outcome)
+    }
+
+    /// How near this process runs to the GPUs that it has now.
+    pub fn nearness(&self, here: &NodeView) -> Option<Nearness> {
+        let (step, task) = self.as_task(here).ok()?;
+        let shared = step.gpus.len() + step.unseen;
+        let gpus = here
+            .view(&self.env)
+            .own_gpus(&self.env, task.rank, step.tasks, shared);
+        let is_final =
+            step.keeps_all() || self.own_record().is_some_and(|record| record.request.cpus);
+        Nearness::new(
+            &here.node,
+            &here.cpus.own,
+            &gpus,
+            &step.allocated_cpus,
+            is_final,
+        )
     }
 
     /// Whether the mapping depends on Slurm's version, which costs a process to find out. It does
@@ -59,6 +78,8 @@ impl Process {
         if self.slurm.is_some() {
             step.kind = StepKind::Tasks;
         }
+        step.allocated_cpus = cpus::of_launcher(&self.env, here, self.slurm.is_some());
+        task.worker = Some(worker);
         // Slurm bound the launcher, not its workers.
         task.env.set("SLURMD_TRES_BIND", None);
         Ok((step, task))
@@ -171,6 +192,7 @@ impl Process {
         step.env = self.without_leftovers();
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
         task.given = Some(pool);
+        task.cpus = here.cpus.own.clone();
         (step, task)
     }
 }

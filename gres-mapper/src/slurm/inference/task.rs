@@ -1,6 +1,6 @@
 //! A Slurm step, as far as one of its tasks can see it without asking a daemon.
 
-use super::{NodeView, Process};
+use super::{NodeView, Process, cpus};
 use crate::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus};
 use crate::{
     CpuSet, Environment, Error, ErrorKind, GresIndex, GresSet, Peers, Step, StepKind, Task,
@@ -19,10 +19,6 @@ pub struct SlurmTask {
     pub is_job: bool,
     /// Whether this process is the one that Slurm started, and not one of its children.
     pub is_this_process: bool,
-}
-
-fn number(env: &Environment, name: &str) -> Option<usize> {
-    env.get(name)?.parse().ok()
 }
 
 fn indices(env: &Environment, name: &str) -> Option<GresSet> {
@@ -44,7 +40,7 @@ impl SlurmTask {
         let (rank, tasks) = match is_job {
             true => (0, 1),
             false => (
-                number(env, "SLURM_LOCALID").unwrap_or(0),
+                env.number("SLURM_LOCALID").unwrap_or(0),
                 env.get("SLURM_GTIDS")
                     .map_or(1, |ids| ids.split(',').count()),
             ),
@@ -53,7 +49,7 @@ impl SlurmTask {
             rank,
             tasks,
             is_job,
-            is_this_process: number(env, "SLURM_TASK_PID") == Some(pid as usize),
+            is_this_process: env.number("SLURM_TASK_PID") == Some(pid as usize),
         })
     }
 
@@ -70,7 +66,7 @@ impl SlurmTask {
                 "this process is in a job, but in none of its steps; start it with srun",
             ));
         }
-        let count = number(env, "SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let count = env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
         let mut task = Task::new(self.rank, here.open.clone(), env.clone());
         let mut step = Step::new(GresSet::from_iter([]), self.tasks);
         step.kind = if self.is_job {
@@ -103,6 +99,11 @@ impl SlurmTask {
             task.env.set("SLURMD_TRES_BIND", None);
         }
         step.cpus = self.cpus(env, here).unwrap_or_default();
+        step.allocated_cpus = cpus::of_step(env, here, &step.cpus);
+        step.cpus_per_task = env.number("SLURM_CPUS_PER_TASK");
+        step.typed_cpu_bind = cpu_bind::typed_form_in_task(env, self.tasks, here.online.len());
+        step.first_node = here.first_node.clone();
+        task.cpus = here.cpus.own.clone();
         let binding = Binding::of_task(&task.env);
         if binding != Binding::None {
             step.sharing = if step.unseen == 0 {
@@ -182,11 +183,7 @@ impl SlurmTask {
         Some(
             listed
                 .iter()
-                .map(|cpus| {
-                    cpus.iter()
-                        .filter(|cpu| here.online.contains(*cpu))
-                        .collect()
-                })
+                .map(|cpus| cpus.intersection(&here.online))
                 .collect(),
         )
     }

@@ -23,8 +23,18 @@ const LAUNCHERS: [(&str, &str, &str); 6] = [
     ("local-rank", "LOCAL_RANK", ""),
 ];
 
+/// The rank and the size on all nodes. PALS tells no size but through PMI.
+const WORLDS: [(&str, &str, &str); 6] = [
+    ("torchrun", "RANK", "WORLD_SIZE"),
+    ("open-mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("hydra", "PMI_RANK", "PMI_SIZE"),
+    ("mvapich", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("pals", "PALS_RANKID", "PMI_SIZE"),
+    ("local-rank", "RANK", "WORLD_SIZE"),
+];
+
 /// One of the processes that a launcher started on this node. Displays as a [`Record`] keeps it.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Worker {
     launcher: &'static str,
     /// Its local rank.
@@ -37,7 +47,8 @@ impl Worker {
     /// The worker that a process with this environment seems to be.
     pub fn of(env: &Environment) -> Option<Self> {
         let number = |name: &str| env.get(name)?.parse::<u16>().ok().map(usize::from);
-        let we_set_local_rank = Record::read(env).is_some_and(|record| record.request.local_rank);
+        let we_set_local_rank =
+            Record::read(env).is_some_and(|record| record.request.exports_local_rank());
         let workers = LAUNCHERS.into_iter().filter_map(|(launcher, rank, size)| {
             if rank == "LOCAL_RANK" && we_set_local_rank && number(size).is_none() {
                 return None;
@@ -65,6 +76,13 @@ impl Worker {
             rank: rank.parse().ok()?,
             size: size.parse().ok()?,
         })
+    }
+
+    pub(crate) fn rank_and_size_on_all_nodes(self, env: &Environment) -> Option<(usize, usize)> {
+        let (_, rank, size) = WORLDS
+            .into_iter()
+            .find(|(launcher, ..)| *launcher == self.launcher)?;
+        env.number(rank).zip(env.number(size))
     }
 
     /// Whether one launcher started both. Ranks do not tell, since the word `local-rank` rewrites one.

@@ -22,7 +22,7 @@ pub const CHECK: Check = Check {
 };
 
 fn run(job: &Job) -> Vec<Finding> {
-    let ports = job.probe.ports();
+    let all_ports = job.probe.ports();
     let mut findings = Vec::new();
     let interfaces: Vec<_> = nix::ifaddrs::getifaddrs().into_iter().flatten().collect();
     for (variable, separator) in [
@@ -30,7 +30,10 @@ fn run(job: &Job) -> Vec<Finding> {
         ("MVP_IBA_HCA", ':'),
         ("UCX_NET_DEVICES", ','),
         ("NCCL_IB_HCA", ','),
+        ("FI_CXI_DEVICE_NAME", ','),
     ] {
+        let mut ports = all_ports.clone();
+        ports.retain(|port| port.slingshot == (variable == "FI_CXI_DEVICE_NAME"));
         // A list that begins with ^ names the cards to leave out.
         let Some(list) = job
             .variable(variable)

@@ -1,0 +1,76 @@
+//! What the word `cpus` means for one task: its CPUs, its memory, and Slurm's variables about both.
+
+use super::Mapping;
+use crate::placement::{CpusStay, obstacle_to_cpus};
+use crate::slurm::cpu_bind;
+use crate::{CpuSet, Environment, Node, Plan, Task};
+
+/// Where a task is to run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Affinity {
+    /// Its CPUs.
+    pub cpus: CpuSet,
+    /// Set under `--mem-bind=local`, which Slurm has applied to the CPUs that the task had before.
+    pub memory: Option<MemoryBinding>,
+}
+
+/// Where a task's memory is to lie.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MemoryBinding {
+    /// The NUMA domains of its CPUs.
+    pub domains: Vec<u32>,
+    /// `--mem-bind=prefer`: the first of them, and others once that is full.
+    pub prefer: bool,
+}
+
+/// `placed` says whether the task got the GPUs of the plan's placement.
+pub(super) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Mapping) {
+    let Some(placement) = &plan.placement else {
+        return;
+    };
+    let warning = match obstacle_to_cpus(plan.step, plan.request) {
+        Some(CpusStay::Unbound) => return,
+        Some(CpusStay::Listed(form)) => format!(
+            "cpus does not override --cpu-bind={form}, so the tasks keep those CPUs; \
+             drop that flag, or unset SLURM_CPU_BIND if it is inherited"
+        ),
+        Some(CpusStay::Unknown) => {
+            "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs; \
+             take the whole node with --exclusive, or drop the word cpus"
+                .to_owned()
+        }
+        None => match placement.cpus.get(task.rank) {
+            Some(cpus) if placed => {
+                mapping.affinity = Some(Affinity {
+                    cpus: cpus.clone(),
+                    memory: memory_binding(plan.node, cpus, &task.env),
+                });
+                if task.worker.is_some() {
+                    mapping.changes.extend(cpu_bind::removed());
+                } else {
+                    mapping
+                        .changes
+                        .extend(cpu_bind::rewritten(&task.env, &placement.cpus));
+                }
+                return;
+            }
+            _ => "the tasks keep their CPUs, since they were not placed; add --gpu-bind=none"
+                .to_owned(),
+        },
+    };
+    mapping.warnings.push(warning);
+}
+
+fn memory_binding(node: &Node, cpus: &CpuSet, env: &Environment) -> Option<MemoryBinding> {
+    if env.get("SLURM_MEM_BIND_TYPE") != Some("local") {
+        return None;
+    }
+    let own = node
+        .domains
+        .iter()
+        .filter(|domain| domain.cpus.overlap(cpus) > 0);
+    Some(MemoryBinding {
+        domains: own.map(|domain| domain.id).collect(),
+        prefer: env.get("SLURM_MEM_BIND_PREFER") == Some("prefer"),
+    })
+}

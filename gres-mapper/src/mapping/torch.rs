@@ -1,0 +1,102 @@
+//! What `torch.distributed` needs for a process to find the others.
+
+use super::Mapping;
+use crate::slurm::inference::Worker;
+use crate::text::printable;
+use crate::{Change, Environment, Step, StepKind, Task};
+
+const LOOPBACK: &str = "127.0.0.1";
+/// PyTorch's usual port, for outside Slurm.
+const USUAL_PORT: usize = 29500;
+/// A step's port lies below that one, and so below those that Linux gives to outgoing connections.
+const FIRST_PORT: usize = 10000;
+const PORTS: usize = 19489;
+/// The golden section of `PORTS`, which keeps the runs of ports of neighbouring jobs far apart.
+const PORTS_BETWEEN_JOBS: usize = 12045;
+
+/// A process among those of all nodes.
+struct Place {
+    rank: usize,
+    size: usize,
+    /// Rank 0's node, if known.
+    address: Option<String>,
+    port: usize,
+}
+
+pub(super) fn export(step: &Step, task: &Task, mapping: &mut Mapping) {
+    let env = &task.env;
+    let place = match task.worker {
+        Some(worker) => under_launcher(worker, step, env),
+        None => Some(in_step(step, task)),
+    };
+    let Some(place) = place else {
+        let warning = "torch cannot tell this worker's rank among all nodes; export RANK and WORLD_SIZE, or use srun";
+        return mapping.warnings.push(warning.to_owned());
+    };
+    mapping.changes.push(Change::set("RANK", place.rank));
+    mapping.changes.push(Change::set("WORLD_SIZE", place.size));
+    if env.get("MASTER_PORT").is_none_or(str::is_empty) {
+        mapping.changes.push(Change::set("MASTER_PORT", place.port));
+    }
+    if env
+        .get("MASTER_ADDR")
+        .is_some_and(|address| !address.is_empty())
+    {
+        return;
+    }
+    let Some(address) = place.address else {
+        let warning = "torch cannot tell which node has rank 0; export MASTER_ADDR with its name";
+        return mapping.warnings.push(warning.to_owned());
+    };
+    // Only rank 0 can check it, and the other nodes cannot be told.
+    match env.get("SLURMD_NODENAME") {
+        Some(node) if place.rank == 0 && address != node && address != LOOPBACK => mapping.warnings.push(format!(
+            "torch took {} for the node of rank 0, but it is {}; export MASTER_ADDR with that name",
+            printable(&address),
+            printable(node)
+        )),
+        _ => {}
+    }
+    mapping.changes.push(Change::set("MASTER_ADDR", address));
+}
+
+fn in_step(step: &Step, task: &Task) -> Place {
+    let env = &task.env;
+    let in_slurm = env
+        .number("SLURM_PROCID")
+        .zip(env.number("SLURM_STEP_NUM_TASKS"));
+    match in_slurm {
+        Some((rank, size)) if step.kind != StepKind::Standalone => Place {
+            rank,
+            size,
+            address: step.first_node.clone(),
+            port: port(env, env.number("SLURM_STEP_ID")),
+        },
+        _ => Place {
+            rank: task.rank,
+            size: step.tasks,
+            address: Some(LOOPBACK.to_owned()),
+            port: USUAL_PORT,
+        },
+    }
+}
+
+fn under_launcher(worker: Worker, step: &Step, env: &Environment) -> Option<Place> {
+    let (rank, size) = worker.rank_and_size_on_all_nodes(env)?;
+    Some(Place {
+        rank,
+        size,
+        address: (size == step.tasks).then(|| LOOPBACK.to_owned()),
+        // The workers beside mpirun are in another step than those on other nodes.
+        port: port(env, None),
+    })
+}
+
+/// All nodes must arrive at it without asking each other. The steps of a job count up from the job's port.
+fn port(env: &Environment, step: Option<usize>) -> usize {
+    let Some(job) = env.number("SLURM_JOB_ID") else {
+        return USUAL_PORT;
+    };
+    let turn = step.map_or(0, |step| step % PORTS + 1);
+    FIRST_PORT + (job % PORTS * PORTS_BETWEEN_JOBS + turn) % PORTS
+}

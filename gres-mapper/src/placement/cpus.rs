@@ -1,0 +1,179 @@
+//! Shares out a step's CPUs among tasks that have their GPUs.
+//!
+//! Tasks take turns, first at the CPUs local to their GPUs, then at the next distance, and so on. So
+//! none takes a CPU that is nearer another task that needs it, and rivals for a domain get equal parts.
+
+use std::cmp::{Ordering, Reverse};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+
+use super::{GpuPosition, distance};
+use crate::{CpuSet, Locality, Node, Step};
+
+/// Cores, or single threads, that are equally far from every GPU: as a rule, those of one NUMA domain.
+struct Region {
+    units: Vec<CpuSet>,
+    /// To each GPU.
+    distances: Vec<u32>,
+    /// How many units can still be claimed.
+    free: usize,
+}
+
+/// What one task has claimed.
+struct Claim {
+    /// From each region to the nearest of its GPUs.
+    distances: Vec<u32>,
+    /// How many units it has of each region.
+    units: Vec<usize>,
+    total: usize,
+}
+
+/// Each task's CPUs, given its GPUs. The step must have some.
+pub(super) fn share_out(
+    node: &Node,
+    step: &Step,
+    gpus: &[&Locality],
+    gpus_of_tasks: &[&[GpuPosition]],
+) -> Vec<CpuSet> {
+    let tasks = step.tasks;
+    let cores = node.cores_among(&step.allocated_cpus);
+    let threads = cores.iter().map(CpuSet::len).min().unwrap_or(1) as usize;
+    let fitting = 1..=step.allocated_cpus.len() as usize / tasks;
+    let asked = step.cpus_per_task.filter(|cpus| fitting.contains(cpus));
+    // A core is split only if there are too few for each task to have whole ones.
+    let cores_each = asked.map_or(1, |cpus| cpus.div_ceil(threads));
+    let splits_cores = cores_each * tasks > cores.len();
+    let units: Vec<CpuSet> = if splits_cores {
+        cores
+            .iter()
+            .flat_map(CpuSet::iter)
+            .map(|cpu| CpuSet::from_iter([cpu]))
+            .collect()
+    } else {
+        cores
+    };
+
+    let count = units.len();
+    let mut regions = regions(node, units, gpus);
+    let mut claims: Vec<Claim> = gpus_of_tasks
+        .iter()
+        .map(|own| Claim::new(&regions, own))
+        .collect();
+    match asked {
+        Some(cpus) if splits_cores => take_turns(&mut regions, &mut claims, cpus),
+        Some(_) => take_turns(&mut regions, &mut claims, cores_each),
+        None if tasks <= count => {
+            // What does not divide evenly goes last, so that it takes nothing near from any task.
+            take_turns(&mut regions, &mut claims, count / tasks);
+            take_turns(&mut regions, &mut claims, count.div_ceil(tasks));
+        }
+        None => {
+            // Every CPU gets as many tasks as all can have, and then at most one more.
+            for tasks_on_each in [tasks / count, 1] {
+                for region in &mut regions {
+                    region.free = region.units.len() * tasks_on_each;
+                }
+                take_turns(&mut regions, &mut claims, 1);
+            }
+        }
+    }
+    let units_in_core = if splits_cores { threads } else { 1 };
+    let shares = hand_out(&regions, &claims, units_in_core);
+    let most = asked.unwrap_or(usize::MAX);
+    shares
+        .into_iter()
+        .map(|cpus| cpus.into_iter().take(most).collect())
+        .collect()
+}
+
+fn regions(node: &Node, units: Vec<CpuSet>, gpus: &[&Locality]) -> Vec<Region> {
+    let distances = distance::from_cpus(node, &units, gpus);
+    let mut alike: BTreeMap<_, Vec<CpuSet>> = BTreeMap::new();
+    for (unit, row) in units.into_iter().zip(distances.chunks(gpus.len())) {
+        let domain = node
+            .domains
+            .iter()
+            .position(|domain| domain.cpus.overlap(&unit) > 0);
+        alike.entry((domain, row)).or_default().push(unit);
+    }
+    let region = |((_, row), units): ((_, &[u32]), Vec<CpuSet>)| Region {
+        free: units.len(),
+        units,
+        distances: row.to_vec(),
+    };
+    alike.into_iter().map(region).collect()
+}
+
+impl Claim {
+    fn new(regions: &[Region], gpus: &[GpuPosition]) -> Self {
+        let to_nearest = |region: &Region| gpus.iter().map(|gpu| region.distances[gpu.0]).min();
+        Self {
+            distances: regions.iter().filter_map(to_nearest).collect(),
+            units: vec![0; regions.len()],
+            total: 0,
+        }
+    }
+}
+
+/// Lets every task claim units until it has `most`, or none is left.
+fn take_turns(regions: &mut [Region], claims: &mut [Claim], most: usize) {
+    let distances: BTreeSet<u32> = claims
+        .iter()
+        .flat_map(|claim| claim.distances.iter().copied())
+        .collect();
+    for distance in distances {
+        // How many tasks a region is nearer to than this, and how many just this near.
+        let demand = |at: usize| {
+            let tasks = |order| {
+                claims
+                    .iter()
+                    .filter(|claim| claim.distances[at].cmp(&distance) == order)
+                    .count()
+            };
+            (tasks(Ordering::Less), tasks(Ordering::Equal))
+        };
+        let demands: Vec<_> = (0..regions.len()).map(demand).collect();
+        // The task that has least goes next.
+        let mut queue: BinaryHeap<_> = (0..claims.len())
+            .map(|rank| Reverse((claims[rank].total, rank)))
+            .collect();
+        while let Some(Reverse((total, rank))) = queue.pop() {
+            if total == most {
+                break;
+            }
+            let claim = &mut claims[rank];
+            let open = (0..regions.len())
+                .filter(|&at| claim.distances[at] == distance && regions[at].free > 0);
+            // It leaves regions in demand to the others, and keeps to one region while it can.
+            let preference =
+                |&at: &usize| (demands[at], claim.units[at] == 0, Reverse(regions[at].free));
+            let Some(at) = open.min_by_key(preference) else {
+                continue;
+            };
+            regions[at].free -= 1;
+            claim.units[at] += 1;
+            claim.total += 1;
+            queue.push(Reverse((claim.total, rank)));
+        }
+    }
+}
+
+/// Turns the claims into CPUs, nearest first. Each is a run of neighbours, which share caches.
+fn hand_out(regions: &[Region], claims: &[Claim], units_in_core: usize) -> Vec<Vec<u32>> {
+    let mut shares = vec![Vec::new(); claims.len()];
+    for (at, region) in regions.iter().enumerate() {
+        // Claims of whole cores go first, so that they begin at a core's first thread.
+        let mut ranks: Vec<usize> = (0..claims.len()).collect();
+        ranks.sort_by_key(|&rank| claims[rank].units[at] % units_in_core != 0);
+        let mut units = region.units.iter().cycle();
+        for rank in ranks {
+            let claim = &claims[rank];
+            let cpus = units.by_ref().take(claim.units[at]).flat_map(CpuSet::iter);
+            shares[rank].extend(cpus.map(|cpu| (claim.distances[at], cpu)));
+        }
+    }
+    let nearest_first = |mut share: Vec<(u32, u32)>| {
+        share.sort_by_key(|(distance, _)| *distance);
+        share.into_iter().map(|(_, cpu)| cpu).collect()
+    };
+    shares.into_iter().map(nearest_first).collect()
+}

@@ -1,0 +1,164 @@
+//! The word `torch`: how a process finds the others.
+
+use std::collections::BTreeSet;
+
+use gres_mapper::mapping::{Outcome, before_launch};
+use gres_mapper::slurm::inference::Process;
+use gres_mapper::{Environment, Node, StepKind};
+
+use crate::inference::here;
+use crate::scene::{assert_has, env, mapped, request, step, task, warnings};
+
+const FIFTH: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=0 SLURM_STEP_ID=2";
+
+/// Local task 1 of 2, in a step whose rank 0 is on n7.
+fn exported(gpus: &str, words: &str, variables: &str) -> Environment {
+    let (node, mut step) = (Node::uniform(4), step(gpus, 2));
+    step.first_node = Some("n7".into());
+    mapped(&node, &step, words, &task(&node, &step, 1, variables))
+}
+
+#[test]
+fn a_task_gets_its_place_and_keeps_the_users_address_and_port() {
+    let usual = "RANK=5 WORLD_SIZE=8 MASTER_ADDR=n7 MASTER_PORT=10003";
+    for (gpus, words, more, expected) in [
+        (
+            "1,3",
+            "by-rank,torch",
+            "RANK=0",
+            format!("{usual} LOCAL_RANK=1 APPTAINERENV_RANK=5 LOCAL_WORLD_SIZE"),
+        ),
+        (
+            "1,3",
+            "per-task,torch",
+            "MASTER_ADDR= MASTER_PORT=",
+            format!("{usual} LOCAL_RANK=0"),
+        ),
+        ("", "torch", "", format!("{usual} LOCAL_RANK=1")),
+        (
+            "1,3",
+            "torch",
+            "MASTER_ADDR=mine",
+            "MASTER_ADDR=mine MASTER_PORT=10003".into(),
+        ),
+        (
+            "1,3",
+            "torch",
+            "MASTER_PORT=1234",
+            "MASTER_ADDR=n7 MASTER_PORT=1234".into(),
+        ),
+        ("", "default=torch", "", "RANK LOCAL_RANK".into()),
+        (
+            "1,3",
+            "local-rank",
+            "",
+            "LOCAL_RANK=1 RANK WORLD_SIZE MASTER_ADDR MASTER_PORT".into(),
+        ),
+    ] {
+        assert_has(
+            &exported(gpus, words, &format!("{FIFTH} {more}")),
+            &expected,
+        );
+    }
+}
+
+#[test]
+fn neither_a_batch_script_nor_a_later_step_gets_them() {
+    let mut later = exported("1,3", "torch", &format!("{FIFTH} MASTER_PORT=1234"));
+    later.apply(&before_launch(&later.clone()));
+    assert_has(&later, "RANK WORLD_SIZE MASTER_ADDR MASTER_PORT=1234");
+    let (node, mut step) = (Node::uniform(4), step("1,3", 1));
+    step.kind = StepKind::Launcher;
+    assert_has(
+        &mapped(&node, &step, "torch", &task(&node, &step, 0, FIFTH)),
+        "RANK LOCAL_RANK MASTER_PORT",
+    );
+}
+
+#[test]
+fn the_steps_of_neighbouring_jobs_all_have_their_own_port() {
+    let mut ports = BTreeSet::new();
+    for job in 67_108_800..67_108_850 {
+        for step in 0..100 {
+            let variables = format!("SLURM_JOB_ID={job} SLURM_STEP_ID={step} {FIFTH}");
+            let port: u16 = exported("1,3", "torch", &variables)
+                .get("MASTER_PORT")
+                .unwrap()
+                .parse()
+                .unwrap();
+            assert!(
+                (10000..29500).contains(&port) && ports.insert(port),
+                "{port}"
+            );
+        }
+    }
+}
+
+#[test]
+fn rank_0_warns_if_it_is_not_where_the_others_look_for_it() {
+    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
+    let first = task(
+        &node,
+        &step,
+        0,
+        &format!("SLURM_PROCID=0 SLURMD_NODENAME=n1 {FIFTH}"),
+    );
+    for (first_node, said) in [
+        (Some("n1"), ""),
+        (Some("n2"), "but it is n1"),
+        (None, "export MASTER_ADDR"),
+    ] {
+        step.first_node = first_node.map(str::to_owned);
+        let warned = warnings(&node, &step, "torch", &first);
+        assert!(
+            warned.contains(said) && warned.is_empty() == said.is_empty(),
+            "{warned}"
+        );
+    }
+}
+
+#[test]
+fn a_worker_takes_its_place_from_its_launcher() {
+    let open_mpi =
+        "OMPI_COMM_WORLD_LOCAL_RANK=1 OMPI_COMM_WORLD_LOCAL_SIZE=2 OMPI_COMM_WORLD_RANK=1";
+    let torchrun =
+        "LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 RANK=3 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=1";
+    for (variables, expected, said) in [
+        (
+            "".into(),
+            "RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500",
+            "",
+        ),
+        (
+            format!("{open_mpi} OMPI_COMM_WORLD_SIZE=2"),
+            "RANK=1 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1",
+            "",
+        ),
+        (
+            format!("{open_mpi} OMPI_COMM_WORLD_SIZE=4"),
+            "RANK=1 WORLD_SIZE=4 MASTER_ADDR",
+            "export MASTER_ADDR",
+        ),
+        (open_mpi.into(), "RANK", "export RANK"),
+        (
+            torchrun.into(),
+            "LOCAL_RANK=0 RANK=3 WORLD_SIZE=4 MASTER_ADDR=a MASTER_PORT=1",
+            "",
+        ),
+    ] {
+        let mut process = Process::of(env(&variables), None);
+        let Outcome::Start(start) = process
+            .map(&here("0,1"), request("per-task,torch"))
+            .unwrap()
+        else {
+            panic!("it does not start")
+        };
+        process.env.apply(&start.changes);
+        assert_has(&process.env, expected);
+        let warned = start.warnings.join("\n");
+        assert!(
+            warned.contains(said) && warned.is_empty() == said.is_empty(),
+            "{warned}"
+        );
+    }
+}

@@ -1,0 +1,79 @@
+"""`make recipes`: runs docs/recipes.md as it is printed, with the frameworks' real CPU builds."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import runtimes
+from judge import parse_reports
+from products import PROJECT
+from roots import CACHE
+
+HERE = Path(__file__).parent
+HELD = {"n1": [1, 2, 5, 7], "n2": [0, 1, 2, 3, 4, 5, 6, 7]}
+JOB = "-N2 --gpus-per-node=4 --mincpus=16 --gres-flags=disable-binding"
+
+
+@pytest.fixture(scope="session")
+def frameworks(as_root):
+    """PyPI's PyTorch for Linux is the CUDA build, so that one comes from conda-forge."""
+    prefix = CACHE / "frameworks"
+    if not (prefix / ".ready").exists():
+        create = ["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "python=3.12", "pip", "pytorch-cpu"]
+        subprocess.run(create, check=True)
+        subprocess.run([prefix / "bin/pip", "install", "-q", "lightning", "accelerate", "jax", "submitit"], check=True)
+        (prefix / ".ready").touch()
+    return prefix
+
+
+def printed(title):
+    page = (PROJECT / "docs/recipes.md").read_text()
+    return re.search(rf"^## {title}\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL)[1]
+
+
+@pytest.mark.parametrize(
+    ("title", "program", "tasks", "each"),
+    [
+        ("PyTorch", "on_torch", 8, 1),
+        ("Lightning", "on_lightning", 8, 1),
+        ("accelerate", "on_accelerate", 8, 1),
+        ("torchrun", "on_torch", 8, 1),
+        ("submitit", "on_submitit", 8, 1),
+        ("JAX", "on_jax", 8, 1),
+        ("JAX with shared GPUs", "on_jax", 16, 1),
+        ("Several GPUs for each task", "on_jax", 4, 2),
+    ],
+)
+def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, program, tasks, each):
+    copies = [f"{HERE / name}:/tmp/{name}" for name in ("devices.py", "on_torch.py")]
+    cluster = lab("crossed8", nodes=2, bind=frameworks, copy=[*copies, f"{HERE / program}.py:/tmp/train.py"])
+    cluster.leave_free(HELD["n1"])
+    setup = f"export PATH={frameworks}/bin:$PATH PYTHONPATH=/tmp OMP_NUM_THREADS=1\n"
+    if title == "submitit":
+        cluster.write("/tmp/recipe.py", printed(title))
+        result = cluster.run(f"{setup} python train.py")
+    else:
+        result = cluster.sbatch(JOB, setup + printed(title))
+    reports = parse_reports("\n".join(line for line in result.out.splitlines() if line.startswith("task=")))
+    assert sorted(int(report["rank"]) for report in reports) == list(range(tasks)) and not result.messages
+    assert {report["size"] for report in reports} == {str(tasks)}
+    assert "jax" in program or {report["total"] for report in reports} == {str(sum(range(tasks)))}
+
+    for node, held in HELD.items():
+        used = []
+        for report in (report for report in reports if report["node"] == node):
+            sees = runtimes.uses(cluster.node, report)
+            used += [sees[int(device)] for device in report["devices"].split(",")]
+            assert len(report["cpus"]) == 1, "it has one of the lab's two CPUs"
+            # On n1, half the GPUs are beside each CPU.
+            assert node != "n1" or report["cpus"] == str(cluster.gpu(used[-1])["numa"])
+        assert set(used) <= set(held) and len(set(used)) == 4
+        assert {used.count(gpu) for gpu in used} == {tasks * each // 8}
+
+
+def test_the_pytorch_line_works_for_a_single_task(lab, frameworks):
+    cluster = lab(bind=frameworks, copy=[f"{HERE}/devices.py:/tmp/devices.py", f"{HERE}/on_torch.py:/tmp/train.py"])
+    line = printed("PyTorch").replace("--ntasks-per-node=4", "-n1")
+    (report,) = cluster.run(f"export PATH={frameworks}/bin:$PATH\n{line}").reports
+    assert (report["rank"], report["size"], report["total"]) == ("0", "1", "0")

@@ -1,0 +1,99 @@
+"""The word `cpus` really moves tasks. In the lab CPU N is NUMA domain N, and `crossed8` has GPUs 0-3 beside CPU 1."""
+
+import json
+
+import pytest
+
+WAYS = {"plugin": "--gpu-remap={}", "exec": "gpu-remap exec --remap {} --"}
+BINDING = "SLURM_CPU_BIND SLURM_CPU_BIND_TYPE SLURM_CPU_BIND_LIST"
+# Slurm then counts the machine's real CPUs, so that two jobs have different ones.
+TRUE_TO_SIZE = {"cores_per_socket": 1}
+
+
+def placed(cluster, result):
+    return [(gpus, report["cpus"]) for gpus, report in zip(cluster.uses(result), result.reports)]
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_tasks_move_to_their_gpus_unless_the_user_listed_their_cpus(lab, way):
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
+    near, far = [([0, 1, 2, 3], "1"), ([4, 5, 6, 7], "0")], [([4, 5, 6, 7], "0"), ([0, 1, 2, 3], "1")]
+    cases = [
+        ("-n2", "per-task", near, ""),
+        ("-n2 --cpu-bind=none", "per-task", near, ""),
+        ("-n2 -c1 --cpu-bind=cores", "per-task", near, ""),
+        ("-n8 -O", "per-task", [([gpu], "1" if gpu < 4 else "0") for gpu in range(8)], ""),
+        ("-n2", "by-rank", [(list(range(8)), cpu) for cpu in "10"], ""),
+        ("-n1 -c2", "per-task", [(list(range(8)), "0-1")], ""),
+        ("-n2 --cpu-bind=map_cpu:0,1", "per-task", far, "does not override --cpu-bind=map_cpu"),
+        ("-n2 --cpu-bind=mask_cpu:1,2", "per-task", far, "does not override --cpu-bind=mask_cpu"),
+    ]
+    steps = [f"--gpus=8 {flags} {way.format(f'{mode},cpus')} task-report {BINDING}" for flags, mode, _, _ in cases]
+    results = cluster.steps("-n2 --exclusive --gpus=8", steps)
+    for (flags, _, expected, said), result in zip(cases, results, strict=True):
+        assert placed(cluster, result) == expected, flags
+        assert said in result.err and len(result.messages) == bool(said), flags
+    for report in results[0].reports:
+        assert [report[name] for name in BINDING.split()] == ["quiet,mask_cpu:0x2,0x1", "mask_cpu:", "0x2,0x1"]
+
+
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+def test_never_a_cpu_of_another_job_or_step(lab, way):
+    """The lab has no ConstrainCores, so nothing else would stop it."""
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
+    step = f"-n2 -O --gpus=2 {way.format('per-task,cpus,verbose')} task-report"
+    beside_a_job = cluster.run(f"salloc -Q --no-shell -n1; srun -Q --gres-flags=disable-binding {step}; scancel --me")
+    beside_a_step = cluster.sbatch(
+        "-n2 --gpus=8",
+        "srun -n1 --exact --gres=none --gpus=0 sh -c 'touch started; exec sleep 60' &\n"
+        f"until [[ -e started ]]; do sleep 0.05; done; srun --exact {step}; scancel $SLURM_JOB_ID.0",
+    )
+    for result in (beside_a_job, beside_a_step):
+        assert [report["cpus"] for report in result.reports] == ["1", "1"]
+    cluster.leave_free([4, 5])
+    alone = cluster.run(f"srun -Q {step}")
+    assert len({report["cpus"] for report in alone.reports}) == 1
+
+
+@pytest.mark.any_release
+def test_where_the_steps_cpus_are_unknown_they_stay(lab):
+    cluster = lab("crossed8", plugin="private=off", changes=TRUE_TO_SIZE, slurm_conf=["TaskPlugin=task/cgroup"])
+    for way in WAYS.values():
+        result = cluster.run(f"srun -Q -n2 -O --gpus=2 {way.format('per-task,cpus')} task-report")
+        assert placed(cluster, result) == [([0], "0-1"), ([1], "0-1")]
+        assert len(result.messages) == 1 and "cannot tell which CPUs" in result.err
+
+
+def test_memory_show_and_later_steps_follow(lab):
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
+    step = "srun -Q -n2 --exclusive --gpus=8"
+    # The kernel may have only domain 0. Task 1 comes to it from CPU 1.
+    policy = "sh -c 'test $SLURM_PROCID = 0 || head -n1 /proc/self/numa_maps'"
+    for way in WAYS.values():
+        moved = way.format("per-task,cpus")
+        assert cluster.run(f"{step} --mem-bind=local {moved} {policy}").out.split()[1] == "bind:0"
+        assert cluster.run(f"{step} {moved} {policy}").out.split()[1] == "default"
+
+    for flag, near in {"--gpu-remap=by-rank,cpus": True, "--cpu-bind=map_cpu:0": False}.items():
+        shown = [json.loads(line) for line in cluster.run(f"{step} {flag} gpu-remap show --json").out.splitlines()]
+        assert [task["near"] for task in shown] == [near] * 2
+
+    nested = "sh -c 'test $SLURM_PROCID = 1 || srun --overlap -n2 task-report'"
+    stock, ours = (cluster.run(f"{step} {flag} {nested}") for flag in ("", "--gpu-remap=by-rank,cpus"))
+    assert [report["cpus"] for report in ours.reports] == [report["cpus"] for report in stock.reports] == ["0", "1"]
+
+    refused = cluster.run(f"{step} --gpu-remap=cpus true", check=False)
+    assert refused.code != 0 and "use by-rank,cpus or per-task,cpus" in refused.err
+
+
+@pytest.mark.any_release
+def test_exec_moves_the_workers_of_mpirun_within_its_cpus(lab):
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE, programs=True)
+    worker = "gpu-remap exec --remap per-task,cpus,strict -- task-report"
+    for launcher, expected in {
+        "mpirun.openmpi -np 2 --bind-to core": "10",
+        "mpirun.mpich -np 2 -bind-to core": "10",
+        "taskset -c 0 mpirun.mpich -launcher fork -np 2": "00",
+    }.items():
+        result = cluster.sbatch("-n2 --gpus=8", f"{launcher} {worker}")
+        assert sorted(placed(cluster, result)) == [([0, 1, 2, 3], expected[0]), ([4, 5, 6, 7], expected[1])], launcher
