@@ -37,22 +37,20 @@ def test_tasks_move_to_their_gpus_unless_the_user_listed_their_cpus(lab, way):
         assert [report[name] for name in BINDING.split()] == ["quiet,mask_cpu:0x2,0x1", "mask_cpu:", "0x2,0x1"]
 
 
-@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
-def test_never_a_cpu_of_another_job_or_step(lab, way):
-    """The lab has no ConstrainCores, so nothing else would stop it."""
-    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
-    step = f"-n2 -O --gpus=2 {way.format('per-task,cpus,verbose')} task-report"
-    beside_a_job = cluster.run(f"salloc -Q --no-shell -n1; srun -Q --gres-flags=disable-binding {step}; scancel --me")
-    beside_a_step = cluster.sbatch(
-        "-n2 --gpus=8",
-        "srun -n1 --exact --gres=none --gpus=0 sh -c 'touch started; exec sleep 60' &\n"
-        f"until [[ -e started ]]; do sleep 0.05; done; srun --exact {step}; scancel $SLURM_JOB_ID.0",
+def test_never_a_cpu_of_another_job_or_step(lab):
+    """The lab has no ConstrainCores, so nothing else would stop it. Slurm's cores 0 and 2 are CPU 0."""
+    cluster = lab("crossed8", changes={"cores_per_socket": 2})
+    hold = "-n2 -m block:cyclic sh -c 'task-report >held; exec sleep 60' &\nuntil [[ -s held ]]; do sleep 0.05; done"
+    steps = "".join(
+        f"srun -Q -n2 --exact --gpus=8 --cpu-bind=none {way.format('per-task,cpus,verbose')} task-report\n"
+        for way in WAYS.values()
     )
-    for result in (beside_a_job, beside_a_step):
-        assert [report["cpus"] for report in result.reports] == ["1", "1"]
-    cluster.leave_free([4, 5])
-    alone = cluster.run(f"srun -Q {step}")
-    assert len({report["cpus"] for report in alone.reports}) == 1
+    beside_a_step = cluster.sbatch("-n4 --gpus=8", f"srun --exact --gpus=0 {hold}\n{steps}scancel $SLURM_JOB_ID.0")
+    beside_a_job = cluster.run(f"rm held; srun -Q {hold}\n{steps}scancel --me")
+    assert cluster.run("cat held").reports[0]["cpus"] == "0"
+    for result in (beside_a_step, beside_a_job):
+        assert [report["cpus"] for report in result.reports] == ["1"] * 4
+        assert sum("Slurm gave the step no core near the GPU" in line for line in result.messages) == 2
 
 
 @pytest.mark.any_release
@@ -65,7 +63,7 @@ def test_where_the_steps_cpus_are_unknown_they_stay(lab):
 
 
 def test_memory_show_and_later_steps_follow(lab):
-    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE | {"distances": [[10, 20], [20, 10]]})
     step = "srun -Q -n2 --exclusive --gpus=8"
     # The kernel may have only domain 0. Task 1 comes to it from CPU 1.
     policy = "sh -c 'test $SLURM_PROCID = 0 || head -n1 /proc/self/numa_maps'"

@@ -11,12 +11,15 @@ use crate::ffi::{CommandEnvironment, ParsedOptions};
 /// What `prepare` has found. It runs once for each component of a heterogeneous step.
 struct Prepared {
     launch: Option<Launch>,
+    /// The first that the first component names.
+    first_node: Option<String>,
     /// The components whose binding is to be lifted.
     to_lift: Vec<Component>,
 }
 
 static PREPARED: Mutex<Prepared> = Mutex::new(Prepared {
     launch: None,
+    first_node: None,
     to_lift: Vec::new(),
 });
 
@@ -76,14 +79,8 @@ pub(crate) fn prepare(request: Request, command_env: &CommandEnvironment) {
     }
 
     let mut prepared = prepared();
-    let is_arbitrary = parsed
-        .get(c"distribution")
-        .is_some_and(|form| form.starts_with("arbitrary"));
-    if request.torch && is_arbitrary && prepared.launch.is_none() {
-        let first = parsed
-            .get(c"nodelist")
-            .and_then(|nodes| slurm_conf::first(&nodes));
-        command_env.set(Launch::FIRST_NODE, first.as_deref());
+    if request.torch {
+        forward_first_node(&parsed, &mut prepared, command_env);
     }
     if own.lifted {
         prepared.to_lift.push(Component {
@@ -94,6 +91,25 @@ pub(crate) fn prepare(request: Request, command_env: &CommandEnvironment) {
     let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
     prepared.launch = Some(launch);
     command_env.set(Launch::VARIABLE, Some(&launch.to_string()));
+}
+
+fn forward_first_node(
+    parsed: &ParsedOptions,
+    prepared: &mut Prepared,
+    command_env: &CommandEnvironment,
+) {
+    let is_later_component = prepared.launch.is_some();
+    if !is_later_component {
+        prepared.first_node = parsed
+            .get(c"nodelist")
+            .and_then(|nodes| slurm_conf::first(&nodes));
+    }
+    let is_arbitrary = parsed
+        .get(c"distribution")
+        .is_some_and(|form| form.starts_with("arbitrary"));
+    if is_arbitrary || is_later_component {
+        command_env.set(Launch::FIRST_NODE, prepared.first_node.as_deref());
+    }
 }
 
 /// Just before the tasks are launched. Any earlier, `srun` would imply a binding again for

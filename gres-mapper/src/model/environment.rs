@@ -52,7 +52,7 @@ pub fn is_relevant(name: &str) -> bool {
         "WORLD_SIZE",
         "ZE_FLAT_DEVICE_HIERARCHY",
     ];
-    if is_of_a_component(name) || name.starts_with("SLURM_JOB_NODELIST_HET_GROUP_") {
+    if is_of_a_component(name) || name.starts_with("SLURM_JOB_NODELIST_") {
         return true;
     }
     let plain = containers::PREFIXES

@@ -90,7 +90,8 @@ impl Launch {
     /// so a task that has it is on a node without the plugin.
     pub const VARIABLE: &str = "SLURM_GPU_REMAP_LAUNCH";
 
-    /// Under `--distribution=arbitrary`, the node of task 0, which no variable of Slurm's tells.
+    /// The first node in `--nodelist`, where task 0 runs but Slurm's variables do not say so: under
+    /// `--distribution=arbitrary`, and in a heterogeneous step.
     pub const FIRST_NODE: &str = "SLURM_GPU_REMAP_FIRST_NODE";
     /// All that `srun` sets for the nodes, and that no task or later step is to have.
     pub const VARIABLES: [&str; 2] = [Self::VARIABLE, Self::FIRST_NODE];
