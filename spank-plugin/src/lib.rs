@@ -2,8 +2,8 @@
 //!
 //! | Hook | Runs in, as | Does |
 //! | --- | --- | --- |
-//! | `init` | everywhere | registers `--gpu-remap` |
-//! | `init_post_opt` | `srun`, `sbatch`, `salloc`, the user | [`srun`]: removes an outer mapping, and tells the nodes what only `srun` knows |
+//! | `init` | everywhere | registers `--gpu-remap`; in `srun`, `sbatch` and `salloc`, removes an outer mapping |
+//! | `init_post_opt` | `srun`, the user | [`srun`]: tells the nodes what only `srun` knows |
 //! | `local_user_init` | `srun`, the user | [`srun`]: lifts an implied binding |
 //! | `user_init` | `slurmstepd`, the user | [`stepd::user_init`]: reads the node, once |
 //! | `task_post_fork` | `slurmstepd`, root | [`stepd::task_post_fork`]: notes each task's CPUs, then places them |
@@ -36,7 +36,7 @@ enum Hook {
     TaskInit,
 }
 
-/// `command_env` is given in `init_post_opt` of `srun`, `sbatch` and `salloc`.
+/// `command_env` is given in `init` and `init_post_opt` of `srun`, `sbatch` and `salloc`.
 fn dispatch(
     hook: Hook,
     spank: &SpankHandle,
@@ -50,7 +50,7 @@ fn dispatch(
 
     // These apply to every step, asked or not.
     match (hook, context, command_env) {
-        (Hook::InitPostOpt, _, Some(env)) => srun::remove_leftovers(env),
+        (Hook::Init, _, Some(env)) => srun::remove_leftovers(env),
         (Hook::InitPostOpt, Context::Remote, _) => config
             .complaints
             .iter()

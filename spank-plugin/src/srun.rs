@@ -47,7 +47,8 @@ fn own_environment() -> Environment {
     variables.collect()
 }
 
-/// Run in a mapped task, the command would hand that task's mapping on to the new step or job.
+/// Run in a mapped task, the command would hand that task's mapping on to the new step or job. This comes
+/// before it reads its options, since `srun` takes `SLURM_CPU_BIND` for one.
 pub(crate) fn remove_leftovers(command_env: &CommandEnvironment) {
     for change in before_launch(&own_environment()) {
         command_env.set(&change.name, change.value.as_deref());

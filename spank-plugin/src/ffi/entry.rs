@@ -70,7 +70,7 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         .collect();
     let mut unused = OptionCache::default();
     let handle = init_spank_handle(spank, count, arguments, &mut unused);
-    let is_parsing = hook == Hook::InitPostOpt
+    let is_parsing = matches!(hook, Hook::Init | Hook::InitPostOpt)
         && matches!(handle.context(), Ok(Context::Local | Context::Allocator));
     // SAFETY: the command is parsing its options, and sets variables at this point itself.
     let command_env = is_parsing.then(|| unsafe { CommandEnvironment::new() });
