@@ -58,11 +58,10 @@ def table(title, columns):
     print()
 
 
-def launch():
-    variants = {"stock Slurm": ("", "true")} | {name: (LOADED, f"{flag} true") for name, flag in MODES.items()}
-    variants |= {"`gpu-remap exec`": ("", "gpu-remap exec -- true"), "bash wrapper": ("", "/tmp/wrapper true")}
+def compare_launches(variants, rounds_by_tasks):
+    variants = {"stock Slurm": ("", "true")} | variants
     columns = {}
-    for tasks, rounds in {1: 250, 8: 70, 48: 90}.items():
+    for tasks, rounds in rounds_by_tasks.items():
         samples = interleaved(
             rounds, variants, lambda variant, tasks=tasks: 1000 * srun(variant[0], tasks, variant[1])[0]
         )
@@ -71,6 +70,17 @@ def launch():
             name: ratio(values, stock) for name, values in samples.items()
         }
     table("Launch time, as a multiple of stock Slurm's", columns)
+
+
+def launch():
+    variants = {name: (LOADED, f"{flag} true") for name, flag in MODES.items() if name != WORDS[-1]}
+    variants |= {"`gpu-remap exec`": ("", "gpu-remap exec -- true"), "bash wrapper": ("", "/tmp/wrapper true")}
+    compare_launches(variants, {1: 250, 8: 70, 48: 90})
+
+
+def costliest():
+    """The words that do most, alone and so over more rounds."""
+    compare_launches({WORDS[-1]: (LOADED, f"{MODES[WORDS[-1]]} true")}, {1: 800, 8: 350, 48: 200})
 
 
 def hook_costs(tasks, plugstack, flag):
@@ -167,5 +177,5 @@ if sys.argv[1:] != ["in_task"]:
         path.write_text(text)
         path.chmod(0o777)
     subprocess.run(["salloc", "-Q", "--no-shell", "--exclusive", "--gpus=8"], check=True, user=2000)
-for part in sys.argv[1:] or ["launch", "hooks", "calls", "memory", "wrappers"]:
+for part in sys.argv[1:] or ["launch", "costliest", "hooks", "calls", "memory", "wrappers"]:
     globals()[part]()
