@@ -30,12 +30,12 @@ const MODES: [(&str, Mode); 4] = [
 ];
 const OPTIONS: [&str; 7] = [
     "uuid",
-    "cpus",
     "nic",
     "local-rank",
-    "torch",
     "verbose",
     "strict",
+    "cpus",
+    "torch",
 ];
 
 impl Mode {
@@ -85,12 +85,12 @@ impl Request {
     fn options(&mut self) -> [&mut bool; 7] {
         [
             &mut self.uuid,
-            &mut self.cpus,
             &mut self.nic,
             &mut self.local_rank,
-            &mut self.torch,
             &mut self.verbose,
             &mut self.strict,
+            &mut self.cpus,
+            &mut self.torch,
         ]
     }
 

@@ -28,7 +28,8 @@ def write(path: Path, text: str) -> None:
 
 def link(path: Path, target: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(os.path.relpath(target, path.parent))
+    # As in sysfs, a link ends in its target's name, even if that is a folder above it.
+    path.symlink_to(Path(os.path.relpath(target.parent, path.parent)) / target.name)
 
 
 def mount(target: Path, *arguments: str | Path) -> None:

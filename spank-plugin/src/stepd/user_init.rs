@@ -61,7 +61,9 @@ pub(crate) fn gather(spank: &SpankHandle, config: &Config, request: Request) {
 
     let mut node = gpus.and_then(|_| read_node(config, request, &step));
     let mut early_placement = None;
-    if let (Ok(node), true) = (&mut node, request.cpus || request.verbose) {
+    // A lone task keeps its CPUs.
+    let needs_cpus = (request.cpus && step.tasks > 1) || request.verbose;
+    if let (Ok(node), true) = (&mut node, needs_cpus) {
         cpus::read(spank, config, request, &mut step, node);
         early_placement = placement_with_cpus(node, &step, request);
     }
