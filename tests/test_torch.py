@@ -38,6 +38,8 @@ def test_a_host_file_and_a_heterogeneous_job_that_begin_on_the_second_node(lab):
     flags = "-Q --gpus-per-node=2 --gpu-remap=by-rank,torch"
     listed = cluster.run(f"SLURM_HOSTFILE=/tmp/hosts srun {flags} -m arbitrary task-report {NAMES}")
     mixed = cluster.run(f"srun {flags} -n1 -w n2 : -n2 --gpus=2 -w n1 task-report {NAMES}")
-    in_one_job = cluster.run(f"salloc -Q -N2 --ntasks-per-node=2 srun --gpu-remap=torch -n1 -w n2 : -n2 task-report {NAMES}")
+    in_one_job = cluster.run(
+        f"salloc -Q -N2 --ntasks-per-node=2 srun --gpu-remap=torch -n1 -w n2 : -n2 task-report {NAMES}"
+    )
     for result in (listed, mixed, in_one_job):
         assert assert_they_can_meet(result, 3)["node"] == "n2"

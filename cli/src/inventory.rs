@@ -1,11 +1,16 @@
 //! The GPUs that this process has, compared with those that it should have.
 
-use gres_mapper::mapping::{AllocatedGpu, gpus_of};
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::runtime::Device;
-use gres_mapper::slurm::inference::{NodeView, Process};
-use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress, Request};
+use gres_mapper::slurm::inference::{Due, NodeView, Process, are_shared_out};
+use gres_mapper::text::printable;
+use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress};
 use serde::Serialize;
+
+use crate::rendezvous;
+
+pub const REPAIR: &str =
+    "srun --gpu-remap ...  # or, without the plugin: srun ... gpu-remap exec -- PROGRAM";
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -63,35 +68,33 @@ pub struct Inventory {
     pub doubt: Option<Error>,
     /// False where CUDA may number the GPUs otherwise than the rows do.
     pub in_order: bool,
+    /// Whether the node's tasks have shared out their GPUs, so that one that a task lacks is not hidden.
+    pub is_shared_out: bool,
+    /// What would put the rows right.
+    pub remedy: String,
 }
 
 impl Inventory {
     pub fn new(process: &Process, here: &NodeView) -> Self {
         let node = &here.node;
         let view = here.view(&process.env);
-        let due = process
-            .slurm
-            .as_ref()
-            .map(|_| due(process, here))
-            .transpose();
+        let due = process.due(here);
         let doubt = due.as_ref().err().cloned();
         let due = due.unwrap_or_default();
+        let is_judged = due
+            .as_ref()
+            .is_some_and(|due| due.iter().all(|one| is_known(&one.device)));
+        let due = due.unwrap_or_default();
+
         let mut rows = Vec::new();
         for (ordinal, &device) in view.devices.iter().enumerate() {
-            let held = due
-                .iter()
-                .flatten()
-                .find(|(_, one)| *one == device)
-                .map(|(index, _)| *index);
-            let is_foreign = due
-                .as_ref()
-                .is_some_and(|due| held.is_none() && due.iter().all(|(_, one)| is_known(one)));
-            let index = if process.slurm.is_some() {
-                held.or(device.index(node))
-            } else {
-                None
+            let held = due.iter().find(|one| one.device == device);
+            let index = match held {
+                Some(held) => held.index,
+                None if process.slurm.is_some() && here.has_slurm_files => device.index(node),
+                None => None,
             };
-            let state = if is_foreign {
+            let state = if is_judged && held.is_none() {
                 State::Unallocated
             } else {
                 State::Visible
@@ -102,22 +105,23 @@ impl Inventory {
                 ..Row::new(node, device, index)
             });
         }
-        for (index, device) in due
+        let mut unseen: Vec<&Due> = due
             .iter()
-            .flatten()
-            .filter(|(_, one)| is_known(one) && !view.devices.contains(one))
-        {
+            .filter(|one| is_known(&one.device) && !view.devices.contains(&one.device))
+            .collect();
+        let sees_a_part = !unseen.is_empty() && rows.iter().all(|row| row.state == State::Visible);
+        let is_shared_out = sees_a_part && peers_have_the_rest(process, &due, &view.devices);
+        if is_shared_out {
+            unseen.clear();
+        }
+        for one in unseen {
             rows.push(Row {
                 state: State::Hidden,
-                ..Row::new(node, *device, Some(*index))
+                ..Row::new(node, one.device, one.index)
             });
         }
         for (selector, entry) in &view.missing {
-            let named = Some(format!(
-                "'{}' in {}",
-                gres_mapper::text::printable(entry),
-                selector.name()
-            ));
+            let named = Some(format!("'{}' in {}", printable(entry), selector.name()));
             rows.push(Row {
                 state: State::Missing,
                 named,
@@ -128,6 +132,8 @@ impl Inventory {
             rows,
             doubt,
             in_order: view.in_order,
+            is_shared_out,
+            remedy: remedy(process, here, &due),
         }
     }
 
@@ -140,23 +146,37 @@ fn is_known(device: &Device) -> bool {
     device.gpu.is_some() || device.instance.is_some()
 }
 
-/// What a mapping left the task seeing, or else what `repair` would.
-fn due<'a>(process: &Process, here: &'a NodeView) -> Result<Vec<(GresIndex, Device<'a>)>, Error> {
-    let (step, mut task) = process.as_task(here)?;
-    if let Some(record) = process.own_record() {
-        task.given = Some(record.seen.to_vec());
+/// Compares notes with the node's other tasks. Those that see all their GPUs do not come, which is a no.
+fn peers_have_the_rest(process: &Process, due: &[Due], seen: &[Device]) -> bool {
+    let tasks = process.local_size();
+    if tasks < 2 {
+        return false;
     }
-    let mapping = gres_mapper::plan(&here.node, &step, Request::default())?.map(&task)?;
-    let device = |&AllocatedGpu { index, gres, gpu }: &AllocatedGpu| {
-        let gpu = here.node.gpus.iter().find(|own| Some(*own) == gpu);
-        let uuid = here.node.gres[index.0 as usize].uuid.as_deref();
-        (
-            index,
-            Device {
-                gpu,
-                instance: if gres.is_instance() { uuid } else { None },
-            },
+    let own: Vec<usize> = (0..due.len())
+        .filter(|at| seen.contains(&due[*at].device))
+        .collect();
+    let topic: Vec<_> = due
+        .iter()
+        .map(|one| (one.index, one.device.gpu.map(|gpu| gpu.minor)))
+        .collect();
+    rendezvous::decide(&process.env, topic, tasks, own, |all| {
+        are_shared_out(all, due.len())
+    })
+}
+
+fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {
+    let changed = process.changed_selectors(here);
+    if process.slurm.is_none() {
+        "name only GPUs that 'gpu-remap show' lists".to_owned()
+    } else if due.iter().any(|one| one.is_misnumbered) {
+        "ask an administrator to run 'gpu-remap check' on this node, where Slurm's numbers select other GPUs than it allocates".to_owned()
+    } else if changed.is_empty() {
+        REPAIR.to_owned()
+    } else {
+        let names: Vec<&str> = changed.iter().map(|selector| selector.name()).collect();
+        format!(
+            "do not set {} in the job's scripts or modules, and use: {REPAIR}",
+            names.join(" or ")
         )
-    };
-    Ok(gpus_of(&mapping).iter().map(device).collect())
+    }
 }

@@ -9,6 +9,8 @@ mod output;
 mod process;
 mod rendezvous;
 #[allow(unsafe_code)]
+mod runtimes;
+#[allow(unsafe_code)]
 mod sigpipe;
 mod verdict;
 

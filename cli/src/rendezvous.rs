@@ -2,6 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
+use std::net::Shutdown;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::thread::sleep;
@@ -11,8 +12,11 @@ use gres_mapper::Environment;
 use nix::sys::socket::getsockopt;
 use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::getuid;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 const PATIENCE: Duration = Duration::from_millis(1500);
+const MAX_MESSAGE: u64 = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(2);
 
 /// Where the tasks with this environment meet about `topic`.
@@ -61,4 +65,50 @@ pub fn say_once(env: &Environment, tasks: usize, message: &[String], say: impl F
             patiently(|| listener.accept().map(|(stream, _)| stream))?.write_all(b"!")
         })
     });
+}
+
+/// Has the first of `tasks` tasks to come judge what they all bring, and tell the others. Without all, it is a no.
+pub fn decide<T: Serialize + DeserializeOwned>(
+    env: &Environment,
+    topic: impl Hash,
+    tasks: usize,
+    own: T,
+    judge: impl FnOnce(&[T]) -> bool,
+) -> bool {
+    let meet = || -> io::Result<bool> {
+        let address = address(env, topic)?;
+        let Ok(listener) = UnixListener::bind_addr(&address) else {
+            let mut first = patiently(|| UnixStream::connect_addr(&address))?;
+            send(&mut first, &own)?;
+            let mut verdict = [0];
+            first.read_exact(&mut verdict)?;
+            return Ok(verdict == [1]);
+        };
+        listener.set_nonblocking(true)?;
+        let mut all = vec![own];
+        let mut others = Vec::new();
+        for _ in 1..tasks {
+            let other = patiently(|| listener.accept().map(|(stream, _)| stream))?;
+            all.push(receive(&other)?);
+            others.push(other);
+        }
+        let verdict = judge(&all);
+        for mut other in others {
+            let _ = other.write_all(&[verdict.into()]);
+        }
+        Ok(verdict)
+    };
+    meet().unwrap_or(false)
+}
+
+/// Sends the only message in this direction.
+pub fn send(stream: &mut UnixStream, message: &impl Serialize) -> io::Result<()> {
+    stream.write_all(&serde_json::to_vec(message)?)?;
+    stream.shutdown(Shutdown::Write)
+}
+
+pub fn receive<T: DeserializeOwned>(stream: &UnixStream) -> io::Result<T> {
+    let mut message = Vec::new();
+    stream.take(MAX_MESSAGE).read_to_end(&mut message)?;
+    Ok(serde_json::from_slice(&message)?)
 }

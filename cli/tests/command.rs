@@ -344,3 +344,80 @@ fn explain_shows_the_cpus_of_both_sides_and_whether_they_are_near() {
     let (code, _, said) = run(&format!("{line} 60-70"), b"");
     assert!(code == 2 && said.contains("correct --step-cpus"), "{said}");
 }
+
+#[test]
+fn doctor_knows_how_frameworks_fail_to_find_their_gpu() {
+    for (line, remedy) in [
+        (
+            "NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 7000",
+            "per-task",
+        ),
+        ("The call to cuIpcOpenMemHandle failed.", "by-rank"),
+        (
+            "UCX ERROR cuIpcOpenMemHandle(mapped_addr, memh, 1) failed: invalid argument",
+            "by-rank",
+        ),
+        (
+            "RuntimeError: No CUDA GPUs are available",
+            "--gpus-per-node",
+        ),
+        (
+            "RuntimeError: HIP_VISIBLE_DEVICES contains more devices than ROCR_VISIBLE_DEVICES",
+            "unset",
+        ),
+        (
+            "You requested gpu: [0, 1]\n But your machine only has: [0]",
+            "by-rank",
+        ),
+        (
+            "Unable to initialize backend 'cuda': FAILED_PRECONDITION: No visible GPU devices.",
+            "--gpus-per-node",
+        ),
+        (
+            "Please use HIP_VISIBLE_DEVICES instead of ROCR_VISIBLE_DEVICES",
+            "export HIP_VISIBLE_DEVICES",
+        ),
+        (
+            "Attempting to start raylet with 4 GPU, but CUDA_VISIBLE_DEVICES contains ['1']",
+            "--gpu-remap",
+        ),
+        (
+            "ValueError: No slot '3' specified on host 'localhost'",
+            "by-rank",
+        ),
+        (
+            "RuntimeError: Unable to proceed, no GPU resources available",
+            "--gpus-per-node",
+        ),
+    ] {
+        let finding = &answer("doctor --log -", line.as_bytes())["findings"][0];
+        assert_eq!(finding["check"], "gpu-visibility", "{line}");
+        assert!(
+            finding["remedy"].as_str().unwrap().contains(remedy),
+            "{finding}"
+        );
+    }
+}
+
+#[test]
+fn a_script_as_the_program_is_no_finding() {
+    let folder = tempfile::tempdir().unwrap();
+    for text in [
+        "#!/bin/sh\nexec solver\n",
+        "#!/usr/bin/env bash\n",
+        "exec solver\n",
+    ] {
+        let script = folder.path().join("job");
+        fs::write(&script, text).unwrap();
+        let findings =
+            answer(&format!("doctor --json {}", script.display()), b"")["findings"].take();
+        assert!(
+            findings
+                .as_array()
+                .unwrap()
+                .iter()
+                .all(|finding| finding["check"] != "program"),
+            "{findings}"
+        );
+    }
+}

@@ -20,13 +20,16 @@ pub enum Mode {
     PerTask,
     /// Whatever Slurm set.
     Off,
+    /// Whatever Slurm set. The plugin logs each step whose GPUs `Repair` would change.
+    Audit,
 }
 
-const MODES: [(&str, Mode); 4] = [
+const MODES: [(&str, Mode); 5] = [
     ("repair", Mode::Repair),
     ("by-rank", Mode::ByRank),
     ("per-task", Mode::PerTask),
     ("off", Mode::Off),
+    ("audit", Mode::Audit),
 ];
 const OPTIONS: [&str; 7] = [
     "uuid",
@@ -42,6 +45,11 @@ impl Mode {
     /// Whether the mode chooses GPUs by distance, and does not keep Slurm's choice.
     pub fn places(self) -> bool {
         matches!(self, Self::ByRank | Self::PerTask)
+    }
+
+    /// Whether the mode may change anything in a task.
+    pub fn maps(self) -> bool {
+        !matches!(self, Self::Off | Self::Audit)
     }
 }
 
@@ -81,6 +89,9 @@ pub struct Request {
 }
 
 impl Request {
+    /// The variable that stands in for the flag, for modules and profiles.
+    pub const VARIABLE: &str = "SLURM_GPU_REMAP";
+
     /// In the order of [`OPTIONS`].
     fn options(&mut self) -> [&mut bool; 7] {
         [

@@ -17,8 +17,8 @@ pub fn printable(text: &str) -> String {
 pub fn escaped(text: &str) -> String {
     let mut safe = String::new();
     for c in text.chars() {
-        // The two ranges reverse the direction of the text that follows.
-        if c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+        // The two ranges break the line, or reverse the direction of the text that follows.
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
             safe.extend(c.escape_default());
         } else {
             safe.push(c);

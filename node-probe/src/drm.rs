@@ -47,6 +47,11 @@ impl Probe {
         Ok([amd, intel].concat())
     }
 
+    /// Whether this process's cgroup hides some of AMD's GPUs, and with them their order.
+    pub fn hides_amd_gpus(&self) -> bool {
+        self.kfd_gpus().is_ok_and(|(_, denied)| denied > 0)
+    }
+
     /// Adds the GPUs whose KFD node the cgroup hides, from each card's first render minor and address.
     /// ROCm numbers only what it can open, so their place in the order is moot.
     fn add_denied(&self, gpus: &mut Vec<Gpu>, denied: usize, cards: &[(u32, PciAddress)]) {
@@ -122,7 +127,7 @@ impl Probe {
     /// KFD puts a partition's number where the PCI function belongs. A virtual function has a real one.
     fn card_at(&self, domain: u32, location: u16) -> PciAddress {
         let stated = PciAddress::new(domain, location);
-        let card = PciAddress::new(domain, location & !7);
+        let card = stated.first_function();
         if stated == card || self.exists(&format!("/sys/bus/pci/devices/{stated}")) {
             stated
         } else {

@@ -6,7 +6,7 @@ use std::path::Path;
 use gres_mapper::text::printable;
 use gres_mapper::{DeviceFile, Error, ErrorKind, Gpu, Gres, Node, Selector, Vendor};
 use slurm_conf::{
-    AutoDetect, Detected, GresConf, MAX_CONF_BYTES, Managed, SlurmConf, constrains_devices,
+    AutoDetect, Detected, GresConf, Load, MAX_CONF_BYTES, Managed, SlurmConf, constrains_devices,
     managed_gpus,
 };
 
@@ -24,6 +24,8 @@ const USUAL_PLACES: [&str; 5] = [
 /// What Slurm's files say of one node.
 #[derive(Debug, Clone)]
 pub struct SlurmFiles {
+    /// The node's name in them.
+    pub node: String,
     /// The folder that they lie in.
     pub folder: String,
     /// `slurm.conf`
@@ -34,6 +36,15 @@ pub struct SlurmFiles {
     pub constrain_devices: bool,
     /// The GPUs, by GRES index.
     pub managed: Vec<Managed>,
+}
+
+/// The node that is called `host` or runs on it, and what `slurm.conf` says of it.
+fn find_node(slurm_conf: &str, host: &str, load: Load<'_>) -> Result<(String, SlurmConf), Error> {
+    let slurm = SlurmConf::read(slurm_conf, host, load)?;
+    match (&slurm.alias, &slurm.gpus) {
+        (Some(alias), None) => Ok((alias.clone(), SlurmConf::read(slurm_conf, alias, load)?)),
+        _ => Ok((host.to_owned(), slurm)),
+    }
 }
 
 impl Probe {
@@ -83,12 +94,13 @@ impl Probe {
         };
 
         let main = beside(slurm_conf.rsplit('/').next().unwrap_or(slurm_conf));
-        let mut slurm = SlurmConf::read(&main, name, load)?;
-        let mut name = name.to_owned();
-        if let (Some(alias), None) = (slurm.alias.clone(), &slurm.gpus) {
-            slurm = SlurmConf::read(&main, &alias, load)?;
-            name = alias;
-        }
+        // Like slurmd, it takes the host's name, and failing that `localhost`.
+        let (name, slurm) = match find_node(&main, name, load)? {
+            (name, slurm) if slurm.gpus.is_some() => (name, slurm),
+            unlisted => Some(find_node(&main, "localhost", load)?)
+                .filter(|(_, slurm)| slurm.gpus.is_some())
+                .unwrap_or(unlisted),
+        };
         let gres_conf = gres_conf
             .map(str::to_owned)
             .or_else(|| present("gres.conf"));
@@ -105,6 +117,7 @@ impl Probe {
         };
         let managed = managed_gpus(&gres, slurm.gpus.as_deref(), detected)?;
         Ok(SlurmFiles {
+            node: name,
             folder,
             slurm,
             gres,

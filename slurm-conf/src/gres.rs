@@ -1,5 +1,7 @@
 //! The GPU lines of `gres.conf` that apply to one node.
 
+use std::fmt;
+
 use gres_mapper::slurm::MAX_GRES;
 use gres_mapper::text::{digits_in, printable};
 use gres_mapper::{CpuSet, Error, ErrorKind, Selector, Vendor};
@@ -39,11 +41,24 @@ pub enum AutoDetect {
     Unknown,
 }
 
+/// What it takes to write a line again.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Source {
+    /// `NodeName=`
+    pub nodes: Option<String>,
+    /// `AutoDetect=`, where Slurm reads it.
+    pub auto_detect: Option<String>,
+    /// The other keys, with their values.
+    pub settings: Vec<(&'static str, String)>,
+}
+
 /// One `Name=gpu` line.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct GresLine {
     /// Its file and line number.
     pub place: String,
+    /// As it is written.
+    pub source: Source,
     /// `Type=`
     pub kind: Option<String>,
     /// The files of each GPU on the line; none for one that is only counted.
@@ -63,6 +78,28 @@ pub struct GresConf {
     pub auto_detect: AutoDetect,
     /// Lines without `NodeName=` first, as Slurm takes them.
     pub lines: Vec<GresLine>,
+    /// The place and the text of the other lines that set `AutoDetect=` for this node by name.
+    pub detection_lines: Vec<(String, Source)>,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let first = [("NodeName", &self.nodes), ("AutoDetect", &self.auto_detect)];
+        let first = first
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value.as_ref()?)));
+        let pairs = first.chain(self.settings.iter().map(|(key, value)| (*key, value)));
+        let pairs: Vec<String> = pairs
+            .map(|(key, value)| {
+                if value.contains([' ', '\t']) {
+                    format!("{key}=\"{value}\"")
+                } else {
+                    format!("{key}={value}")
+                }
+            })
+            .collect();
+        f.write_str(&pairs.join(" "))
+    }
 }
 
 impl GresConf {
@@ -71,6 +108,7 @@ impl GresConf {
         let mut lines = [Vec::new(), Vec::new()];
         let mut detect = [None, None];
         let mut count = 0;
+        let mut detection_lines = Vec::new();
         syntax::read(file, load, &mut |line| {
             let fields = Fields::of(line)?;
             let nodes = fields.get("NodeName");
@@ -100,6 +138,9 @@ impl GresConf {
                 None if fields.get("AutoDetect").is_none() => {
                     return Err(line.error("no Name=; add Name=gpu"));
                 }
+                _ if nodes.is_some() && fields.get("AutoDetect").is_some() => {
+                    detection_lines.push((line.place(), fields.source()))
+                }
                 _ => {}
             }
             if count > MAX_GRES as usize {
@@ -112,6 +153,7 @@ impl GresConf {
         Ok(Self {
             auto_detect: detect[1].or(detect[0]).unwrap_or_default(),
             lines: lines.concat(),
+            detection_lines,
         })
     }
 
@@ -209,6 +251,20 @@ impl<'a> Fields<'a> {
         self.values[KEYS.iter().position(|known| *known == key)?]
     }
 
+    fn source(&self) -> Source {
+        let nodes = self.get("NodeName");
+        let others = KEYS
+            .into_iter()
+            .filter(|key| !["NodeName", "AutoDetect"].contains(key));
+        Source {
+            nodes: nodes.map(str::to_owned),
+            auto_detect: nodes.and(self.get("AutoDetect")).map(str::to_owned),
+            settings: others
+                .filter_map(|key| Some((key, self.get(key)?.to_owned())))
+                .collect(),
+        }
+    }
+
     fn gpu_line(&self, place: String) -> Result<GresLine, Error> {
         let count = self.get("Count").map(|text| {
             let count = digits_in(text, 10)
@@ -251,6 +307,7 @@ impl<'a> Fields<'a> {
         }
         Ok(GresLine {
             place,
+            source: self.source(),
             kind: self.get("Type").map(str::to_owned),
             gpus,
             cores: self

@@ -1,10 +1,13 @@
 //! Slurm's bracket lists: `gpu[01-16,20],login1` and `/dev/nvidia[0,2-3]`.
 
+use std::fmt;
+
 use gres_mapper::slurm::MAX_GRES;
-use gres_mapper::text::printable;
+use gres_mapper::text::{listed, printable};
 use gres_mapper::{Error, ErrorKind};
 
 /// Numbers from `first` to `last`, padded with zeros to `width`.
+#[derive(Clone, Copy)]
 struct Span {
     first: u64,
     last: u64,
@@ -14,6 +17,49 @@ struct Span {
 enum Part<'a> {
     Text(&'a str),
     Numbers(Vec<Span>),
+}
+
+impl Span {
+    /// The number that `digits` spell, if it is one of these and is padded as they are.
+    fn number(&self, digits: &str) -> Option<u64> {
+        let is_padded =
+            digits.len() == self.width || (digits.len() > self.width && !digits.starts_with('0'));
+        digits
+            .parse()
+            .ok()
+            .filter(|number| is_padded && (self.first..=self.last).contains(number))
+    }
+
+    fn without(self, digits: &str) -> Vec<Self> {
+        let Some(number) = self.number(digits) else {
+            return vec![self];
+        };
+        let below = (number > self.first).then(|| Self {
+            last: number - 1,
+            ..self
+        });
+        let above = (number < self.last).then(|| Self {
+            first: number + 1,
+            ..self
+        });
+        below.into_iter().chain(above).collect()
+    }
+}
+
+impl fmt::Display for Part<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let spelt = |&Span { first, last, width }: &Span| {
+            if first == last {
+                format!("{first:0width$}")
+            } else {
+                format!("{first:0width$}-{last:0width$}")
+            }
+        };
+        match self {
+            Self::Text(text) => f.write_str(text),
+            Self::Numbers(spans) => write!(f, "[{}]", listed(spans.iter().map(spelt))),
+        }
+    }
 }
 
 /// Calls `visit` with the parts of each item. Commas and blanks separate them.
@@ -88,34 +134,52 @@ pub fn first(list: &str) -> Option<String> {
 pub fn matches(list: &str, name: &str) -> Result<bool, Error> {
     let mut found = false;
     each_item(list, |parts| {
-        // What may be left of the name after each part.
-        let mut rests = vec![name];
-        for part in parts {
-            rests = rests.iter().flat_map(|rest| after(part, rest)).collect();
-            rests.sort_by_key(|rest| rest.len());
-            rests.dedup();
-        }
-        found |= rests.contains(&"");
+        found |= item_matches(parts, name);
         Ok(())
     })?;
     Ok(found)
+}
+
+fn item_matches(parts: &[Part], name: &str) -> bool {
+    // What may be left of the name after each part.
+    let mut rests = vec![name];
+    for part in parts {
+        rests = rests.iter().flat_map(|rest| after(part, rest)).collect();
+        rests.sort_by_key(|rest| rest.len());
+        rests.dedup();
+    }
+    rests.contains(&"")
+}
+
+/// The list without `name`; empty if that leaves none.
+pub fn without(list: &str, name: &str) -> Result<String, Error> {
+    let mut items = Vec::new();
+    each_item(list, |parts| {
+        let item: String = parts.iter().map(Part::to_string).collect();
+        match parts {
+            _ if !item_matches(parts, name) => items.push(item),
+            [Part::Text(prefix), Part::Numbers(spans)] => {
+                let digits = &name[prefix.len()..];
+                let others: Vec<Span> =
+                    spans.iter().flat_map(|span| span.without(digits)).collect();
+                if !others.is_empty() {
+                    items.push(format!("{prefix}{}", Part::Numbers(others)));
+                }
+            }
+            _ => items.extend(expand(&item)?.into_iter().filter(|other| other != name)),
+        }
+        Ok(())
+    })?;
+    Ok(items.join(","))
 }
 
 fn after<'a>(part: &Part, name: &'a str) -> Vec<&'a str> {
     match part {
         Part::Text(text) => name.strip_prefix(text).into_iter().collect(),
         Part::Numbers(spans) => {
-            let spells = |digits: &str, span: &Span| {
-                let padded = digits.len() == span.width
-                    || (digits.len() > span.width && !digits.starts_with('0'));
-                padded
-                    && digits
-                        .parse()
-                        .is_ok_and(|number| (span.first..=span.last).contains(&number))
-            };
             let lengths = 1..=name.bytes().take_while(u8::is_ascii_digit).count().min(20);
             lengths
-                .filter(|&n| spans.iter().any(|span| spells(&name[..n], span)))
+                .filter(|&n| spans.iter().any(|span| span.number(&name[..n]).is_some()))
                 .map(|n| &name[n..])
                 .collect()
         }

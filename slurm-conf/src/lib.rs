@@ -14,8 +14,8 @@ mod slurm;
 mod syntax;
 
 pub use first_node::first_node;
-pub use gres::{AutoDetect, GresConf, GresLine};
-pub use hostlist::{expand, first, matches};
+pub use gres::{AutoDetect, GresConf, GresLine, Source};
+pub use hostlist::{expand, first, matches, without};
 pub use order::{Detected, Managed, managed_gpus};
 pub use plugstack::{PlugstackLine, plugstack_lines};
 pub use slurm::{SlurmConf, constrains_devices};

@@ -16,6 +16,10 @@ pub struct SlurmConf {
     pub sockets: Option<u32>,
     /// The node's `CoresPerSocket=`.
     pub cores_per_socket: Option<u32>,
+    /// The `NodeName=` of every line that has GPUs.
+    pub gpu_nodes: Vec<String>,
+    /// Whether `SlurmdParameters=` has Slurm take NUMA domains or caches for sockets.
+    pub splits_sockets: bool,
     /// Whether `TaskPlugin=` has `cgroup`.
     pub task_cgroup: bool,
     /// `PlugStackConfig=`
@@ -31,6 +35,7 @@ impl SlurmConf {
     pub fn read(file: &str, node: &str, load: Load<'_>) -> Result<Self, Error> {
         let mut conf = Self::default();
         let mut gpus = Vec::new();
+        let mut default_has_gpus = false;
         syntax::read(file, load, &mut |line| {
             let pairs = || line.pairs().map_while(Result::ok);
             let get = |wanted: &str| {
@@ -44,6 +49,8 @@ impl SlurmConf {
             else {
                 conf.task_cgroup = get("TaskPlugin")
                     .map_or(conf.task_cgroup, |plugins| plugins.contains("cgroup"));
+                conf.splits_sockets |= get("SlurmdParameters")
+                    .is_some_and(|list| list.to_ascii_lowercase().contains("_as_socket"));
                 conf.plugstack = get("PlugStackConfig")
                     .map(str::to_owned)
                     .or(conf.plugstack.take());
@@ -53,6 +60,13 @@ impl SlurmConf {
                 return Ok(());
             };
             let is_default = names.eq_ignore_ascii_case("DEFAULT");
+            let has_gpus =
+                get("Gres").map_or(default_has_gpus, |gres| !gpu_counts(gres).is_empty());
+            if is_default {
+                default_has_gpus = has_gpus;
+            } else if has_gpus {
+                conf.gpu_nodes.push(names.to_owned());
+            }
             if conf.gpus.is_some() {
                 return Ok(());
             }

@@ -69,3 +69,18 @@ fn the_node_of_task_0() {
         );
     }
 }
+
+#[test]
+fn a_list_without_one_name() {
+    for (list, name, expected) in [
+        ("gpu[001-900],a", "gpu010", "gpu[001-009,011-900],a"),
+        ("n[1-2],n[7,9]", "n1", "n[2],n[7,9]"),
+        ("n[8-12]", "n12", "n[8-11]"),
+        ("n[01-03,3]", "n3", "n[01-03]"),
+        ("n[1],b", "n1", "b"),
+        ("r[1-2]n[1-2]", "r2n1", "r1n1,r1n2,r2n2"),
+        ("n1", "n1", ""),
+    ] {
+        assert_eq!(slurm_conf::without(list, name).unwrap(), expected);
+    }
+}

@@ -1,7 +1,9 @@
-//! What was asked: the site's arguments in `plugstack.conf`, and the user's `--gpu-remap`.
+//! What was asked: the site's arguments in `plugstack.conf`, and the user's `--gpu-remap` or `SLURM_GPU_REMAP`.
 
+use std::ffi::OsStr;
 use std::sync::{Mutex, PoisonError};
 
+use gres_mapper::mapping::audit;
 use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
 use gres_mapper::{Error, Mode, Request};
@@ -17,6 +19,21 @@ pub(crate) fn accept_flag(words: &str, on_node: bool) -> bool {
         return false;
     }
     *FLAG.lock().unwrap_or_else(PoisonError::into_inner) = Some(request);
+    true
+}
+
+/// Takes the value of `SLURM_GPU_REMAP` for the flag, unless that was given. Says whether Slurm may go on.
+pub(crate) fn accept_variable(words: &OsStr, on_node: bool) -> bool {
+    let mut flag = FLAG.lock().unwrap_or_else(PoisonError::into_inner);
+    if flag.is_some() || words.is_empty() {
+        return true;
+    }
+    let request = words.to_string_lossy().parse::<Request>();
+    if let (Err(error), false) = (&request, on_node) {
+        log::error!("{}: {error}", Request::VARIABLE);
+        return false;
+    }
+    *flag = Some(request);
     true
 }
 
@@ -61,8 +78,17 @@ impl<'a> Config<'a> {
     /// The request in force, or `None` if the step is to be left alone.
     pub fn request(&self) -> Option<Request> {
         let flag = self.flag.clone().map(Result::unwrap_or_default);
-        flag.or(self.default)
-            .filter(|request| request.mode != Mode::Off)
+        let request = flag.or(self.default)?;
+        match request.mode {
+            Mode::Off => None,
+            // Whoever asked for it, and with whatever options, it is as invisible as a default can be.
+            Mode::Audit => {
+                let mut audit = audit::request();
+                audit.mode = Mode::Audit;
+                Some(audit)
+            }
+            _ => Some(request),
+        }
     }
 
     /// Fails if words reached the node that `srun` would have refused.

@@ -3,7 +3,7 @@
 //! | Hook | Runs in, as | Does |
 //! | --- | --- | --- |
 //! | `init` | everywhere | registers `--gpu-remap`; in `srun`, `sbatch` and `salloc`, removes an outer mapping |
-//! | `init_post_opt` | `srun`, the user | [`srun`]: tells the nodes what only `srun` knows |
+//! | `init_post_opt` | everywhere | reads `SLURM_GPU_REMAP`; [`srun`] tells the nodes what only `srun` knows |
 //! | `local_user_init` | `srun`, the user | [`srun`]: lifts an implied binding |
 //! | `user_init` | `slurmstepd`, the user | [`stepd::user_init`]: reads the node, once |
 //! | `task_post_fork` | `slurmstepd`, root | [`stepd::task_post_fork`]: notes each task's CPUs, then places them |
@@ -22,6 +22,7 @@ mod stepd;
 
 use config::Config;
 use ffi::CommandEnvironment;
+use gres_mapper::Request;
 use slurm_spank::{Context, SpankHandle};
 use stepd::task_init::TaskInit;
 use stepd::{task_post_fork, user_init};
@@ -44,6 +45,9 @@ fn dispatch(
     command_env: Option<&CommandEnvironment>,
 ) {
     let Ok(context) = spank.context() else { return };
+    if hook == Hook::InitPostOpt {
+        read_variable(spank, context);
+    }
     let config = Config::new(arguments);
     #[cfg(feature = "fault-injection")]
     config.panic_if_told(hook, context);
@@ -68,6 +72,18 @@ fn dispatch(
         (Hook::TaskPostFork, Context::Remote, _) => task_post_fork::place(spank, request),
         (Hook::TaskInit, Context::Remote, _) => TaskInit::new(spank, &config, request).run(),
         _ => {}
+    }
+}
+
+/// By now Slurm has passed on every use of the flag, typed or inherited.
+fn read_variable(spank: &SpankHandle, context: Context) {
+    let (words, on_node) = match context {
+        Context::Local | Context::Allocator => (std::env::var_os(Request::VARIABLE), false),
+        Context::Remote => (spank.getenv_os(Request::VARIABLE).ok().flatten(), true),
+        _ => return,
+    };
+    if words.is_some_and(|words| !config::accept_variable(&words, on_node)) {
+        ffi::exit();
     }
 }
 

@@ -91,7 +91,12 @@ pub(crate) fn prepare(request: Request, command_env: &CommandEnvironment) {
     }
     let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
     prepared.launch = Some(launch);
-    command_env.set(Launch::VARIABLE, Some(&launch.to_string()));
+    let variable = if request.mode.maps() {
+        Launch::VARIABLE
+    } else {
+        Launch::AUDIT_VARIABLE
+    };
+    command_env.set(variable, Some(&launch.to_string()));
 }
 
 fn forward_first_node(

@@ -13,7 +13,10 @@ from filesystem import sh, sh_quietly, write
 CACHE = Path(os.environ.get("SLURM_LAB_CACHE", "/var/cache/slurm-lab"))
 SUITES = {"22.05": "bookworm", "24.11": "trixie", "26.05": "forky"}
 PACKAGES = "slurmd,slurmctld,slurm-client,libslurm-dev,munge,procps"
-PROGRAMS = ["mpich", "openmpi-bin", "python3-mpi4py", "strace"]
+PROGRAMS = {
+    "programs": ["mpich", "openmpi-bin", "python3-mpi4py", "strace"],
+    "runtimes": ["libamdhip64-5", "libze1"],
+}
 KEYRING = "usr/share/keyrings/debian-archive-keyring.gpg"
 
 
@@ -47,9 +50,9 @@ def check_release(root: Path, release: str) -> None:
         )
 
 
-def prepare_with_programs(release: str) -> Path:
-    """Return a root that also holds the launchers that jobs use."""
-    root = CACHE / f"{release}-programs"
+def prepare_with_programs(release: str, kind: str = "programs") -> Path:
+    """Return a root that also holds the launchers that jobs use, or the vendors' runtimes."""
+    root = CACHE / f"{release}-{kind}"
     if not (root / ".programs").exists():
         shutil.rmtree(root, ignore_errors=True)
         sh("cp", "--archive", prepare(release), root)
@@ -59,7 +62,7 @@ def prepare_with_programs(release: str) -> Path:
             shutil.copy(f"/{name}", root / name)
         apt = ["chroot", str(root), "env", "DEBIAN_FRONTEND=noninteractive", "LC_ALL=C", "apt-get", "-qq"]
         sh_quietly(*apt, "update")
-        sh_quietly(*apt, "install", "--no-install-recommends", *PROGRAMS)
+        sh_quietly(*apt, "install", "--no-install-recommends", *PROGRAMS[kind])
         (root / ".programs").touch()
     check_release(root, release)
     return root

@@ -9,7 +9,7 @@ use clap::{Args, ValueHint};
 use gres_mapper::mapping::{Outcome, Start};
 use gres_mapper::slurm::Binding;
 use gres_mapper::slurm::inference::Process;
-use gres_mapper::{Error, Mode, Request};
+use gres_mapper::{Error, Request};
 use node_probe::{Probe, affinity};
 
 use super::{WORDS, WORDS_IN_FULL};
@@ -81,7 +81,7 @@ fn map(process: &Process, request: Request, probe: &Probe) -> Result<Outcome, Er
     let is_done = process
         .own_record()
         .is_some_and(|record| record.request == request);
-    if is_done || request.mode == Mode::Off {
+    if is_done || !request.mode.maps() {
         return Ok(Outcome::Start(Start::unmapped(&process.env)));
     }
     let mut here = process::node_view_in_reach(probe, process)?;

@@ -18,7 +18,7 @@ use node_probe::Probe;
 use crate::machine::Files;
 use crate::verdict;
 
-const WORDS: &str = "One of repair, by-rank, per-task, off, and any of cpus, nic, torch, local-rank, uuid, verbose, strict";
+const WORDS: &str = "One of repair, by-rank, per-task, off, audit, and any of cpus, nic, torch, local-rank, uuid, verbose, strict";
 const WORDS_IN_FULL: &str = "\
 At most one mode and any options, with commas between.
 
@@ -27,6 +27,7 @@ Modes:
   by-rank     Each task sees all the step's GPUs, its nearest at its local rank.
   per-task    Each task sees only its nearest GPUs, from device 0.
   off         Each task keeps what Slurm set.
+  audit       The same. The plugin logs each step whose GPUs repair would change.
 
 Options:
   cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
@@ -76,6 +77,7 @@ Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127
     #[command(after_help = "\
 Examples:
   srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap show
+  srun -n2 --gpus=2 --gpu-remap gpu-remap show --runtime
   gpu-remap show --topology")]
     Show(show::Show),
     /// Predict, offline, what each task gets from stock Slurm and from gpu-remap

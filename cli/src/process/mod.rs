@@ -46,22 +46,26 @@ pub fn add_cpus(probe: &Probe, process: &Process, here: &mut NodeView) {
 }
 
 /// With all that the drivers say of every GPU, unless one that this process cannot open is sick.
+/// It is for looking, and so makes do without Slurm's files, as in a container.
 pub fn node_view(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
-    gather(
-        probe,
-        process,
-        probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?,
-    )
+    let gpus = probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?;
+    let has_slurm_files = machine::slurm_conf(probe).is_ok_and(|path| probe.exists(&path));
+    gather(probe, process, gpus, has_slurm_files)
 }
 
-/// With no more than a mapping needs.
+/// With no more than a mapping needs, which in a job includes Slurm's files.
 pub fn node_view_in_reach(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
-    gather(probe, process, probe.gpus_in_reach(|_| true)?)
+    gather(probe, process, probe.gpus_in_reach(|_| true)?, true)
 }
 
-fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, Error> {
+fn gather(
+    probe: &Probe,
+    process: &Process,
+    gpus: Vec<Gpu>,
+    has_slurm_files: bool,
+) -> Result<NodeView, Error> {
     let (mut node, has_cores) = match &process.slurm {
-        Some(_) if !gpus.is_empty() => {
+        Some(_) if has_slurm_files && !gpus.is_empty() => {
             let files = machine::slurm_files(probe, &Files::default(), &gpus)?;
             let listed = files.gres.lines.iter().any(|line| line.cores.is_some());
             (
@@ -97,6 +101,7 @@ fn gather(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Result<NodeView, 
         node,
         open,
         absent,
+        has_slurm_files,
         has_cores,
         job_gpus,
         slurm: None,

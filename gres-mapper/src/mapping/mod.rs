@@ -6,6 +6,7 @@
 
 mod affinity;
 mod allocation;
+pub mod audit;
 mod choice;
 mod exports;
 mod given;
@@ -19,7 +20,7 @@ pub(crate) mod undo;
 
 pub use affinity::{Affinity, MemoryBinding};
 pub use allocation::AllocatedGpu;
-pub use outcome::{Outcome, Start, leftovers, stand_in_for_binding};
+pub use outcome::{Outcome, Start, is_news, leftovers, stand_in_for_binding};
 pub use plan::{Plan, placement_of, plan, plan_with_placement, reaches_all};
 pub use record::Record;
 pub use undo::{UNDO_NOTES, after_launch, before_launch};

@@ -62,14 +62,19 @@ impl Outcome {
             return Self::Fail(error.to_string());
         }
         let mut start = Start::unmapped(env);
-        // A container without GPUs has nothing to map, which is news only to a user who passed the flag.
-        if error.kind() != ErrorKind::NotInContainer || !request.site_default {
+        if is_news(request, error) {
             start
                 .warnings
                 .push(format!("GPUs were not remapped: {error}"));
         }
         Self::Start(start)
     }
+}
+
+/// Whether to tell of an error. A container without GPUs has nothing to map, which is news only to a
+/// user who passed the flag.
+pub fn is_news(request: Request, error: &Error) -> bool {
+    error.kind() != ErrorKind::NotInContainer || !request.site_default || request.strict
 }
 
 /// What removes an outer step's mapping. One that was made in this very task stays whole.

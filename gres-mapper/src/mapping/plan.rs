@@ -3,7 +3,7 @@
 use super::allocation::Allocation;
 use super::{Mapping, exports};
 use crate::placement::{self, MAX_GPUS, Placement};
-use crate::{DeviceFile, Error, ErrorKind, Locality, Mode, Node, Request, Step, Task};
+use crate::{DeviceFile, Error, ErrorKind, Locality, Node, Request, Step, Task};
 
 /// The most tasks that Slurm can start on one node.
 const MAX_TASKS: usize = u16::MAX as usize;
@@ -74,11 +74,7 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let indices = if mode == Mode::Off {
-            &[]
-        } else {
-            &step.gpus[..]
-        };
+        let indices = if mode.maps() { &step.gpus[..] } else { &[] };
         let allocation = Allocation::new(node, step, indices)?;
 
         let mut placement = None;
@@ -115,7 +111,7 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        if self.request.mode == Mode::Off {
+        if !self.request.mode.maps() {
             return Ok(Mapping::default());
         }
         exports::map(self, task)

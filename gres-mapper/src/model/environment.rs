@@ -29,6 +29,7 @@ pub fn is_relevant(name: &str) -> bool {
         "SLURM_CPU_BIND_VERBOSE",
         "SLURM_DISTRIBUTION",
         "SLURM_GPUS_ON_NODE",
+        "SLURM_GPU_REMAP_AUDIT",
         "SLURM_GPU_REMAP_FIRST_NODE",
         "SLURM_GPU_REMAP_LAUNCH",
         "SLURM_HET_SIZE",

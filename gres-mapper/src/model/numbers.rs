@@ -74,6 +74,11 @@ impl PciAddress {
         Self { domain, location }
     }
 
+    /// The address of function 0 of the same device.
+    pub fn first_function(self) -> Self {
+        Self::new(self.domain, self.location & !7)
+    }
+
     /// The bus number.
     pub fn bus(self) -> u8 {
         self.location.to_be_bytes()[0]

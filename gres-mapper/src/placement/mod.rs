@@ -13,7 +13,7 @@ mod solver;
 
 use std::ops::RangeInclusive;
 
-pub use nearness::Nearness;
+pub use nearness::{Nearness, every_domain_has_a_gpu};
 pub use network::nearest_ports;
 pub(crate) use solver::MAX_BINS as MAX_GPUS;
 use solver::solve;

@@ -70,17 +70,20 @@ fn how_to_get_near_cores(node: &Node, allocated: &CpuSet, devices: &[&Locality])
     {
         return OTHER_SOCKET.to_owned();
     }
-    // Slurm matches GPUs to cores by socket. With domains for sockets, a domain without a GPU would starve jobs.
-    let has_gpu = |id: u32| node.gpus.iter().any(|gpu| gpu.locality.numa == Some(id));
-    if node
-        .domains
-        .iter()
-        .all(|domain| domain.cpus.is_empty() || has_gpu(domain.id))
-    {
+    if every_domain_has_a_gpu(node) {
         [OTHER_DOMAIN, NUMA_AS_SOCKET].concat()
     } else {
         OTHER_DOMAIN.to_owned()
     }
+}
+
+/// Slurm matches GPUs to cores by socket. Where this holds, it can take NUMA domains for sockets.
+/// Elsewhere the cores of a domain without a GPU would be near none, and some steps would not start.
+pub fn every_domain_has_a_gpu(node: &Node) -> bool {
+    let has_gpu = |id: u32| node.gpus.iter().any(|gpu| gpu.locality.numa == Some(id));
+    node.domains
+        .iter()
+        .all(|domain| domain.cpus.is_empty() || has_gpu(domain.id))
 }
 
 impl fmt::Display for Nearness {

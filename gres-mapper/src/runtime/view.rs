@@ -1,7 +1,7 @@
 //! Which devices a GPU runtime gives a process, by the runtime's own rules.
 
 use super::{order_is_known, runtime_devices};
-use crate::{DeviceFile, Environment, Gpu, GresIndex, Node, Selector, Vendor};
+use crate::{DeviceFile, Environment, Gpu, Gres, GresIndex, Node, Selector, Vendor};
 
 /// One device that a runtime lists.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,7 +12,17 @@ pub struct Device<'a> {
     pub instance: Option<&'a str>,
 }
 
-impl Device<'_> {
+impl<'a> Device<'a> {
+    /// The device that `gres` is, on this GPU.
+    pub fn of(gpu: Option<&'a Gpu>, gres: &'a Gres) -> Self {
+        let instance = if gres.is_instance() {
+            gres.uuid.as_deref()
+        } else {
+            None
+        };
+        Self { gpu, instance }
+    }
+
     /// Slurm's number for it, if Slurm manages it.
     pub fn index(self, node: &Node) -> Option<GresIndex> {
         let found = node.indexed().find(|(_, gres)| match self.instance {
@@ -68,9 +78,7 @@ impl<'a> View<'a> {
         });
         if vendor == Vendor::Amd {
             // HIP indexes what is left, by its own variable or else by CUDA's.
-            let has_own = env
-                .get(Selector::Hip.name())
-                .is_some_and(|list| !list.is_empty());
+            let has_own = env.get(Selector::Hip.name()).is_some();
             view.select(
                 if has_own {
                     Selector::Hip

@@ -90,11 +90,13 @@ impl Launch {
     /// so a task that has it is on a node without the plugin.
     pub const VARIABLE: &str = "SLURM_GPU_REMAP_LAUNCH";
 
+    /// Carries it under `audit`, where a node without the plugin is no fault.
+    pub const AUDIT_VARIABLE: &str = "SLURM_GPU_REMAP_AUDIT";
     /// The first node in `--nodelist`, where task 0 runs but Slurm's variables do not say so: under
     /// `--distribution=arbitrary`, and in a heterogeneous step.
     pub const FIRST_NODE: &str = "SLURM_GPU_REMAP_FIRST_NODE";
     /// All that `srun` sets for the nodes, and that no task or later step is to have.
-    pub const VARIABLES: [&str; 2] = [Self::VARIABLE, Self::FIRST_NODE];
+    pub const VARIABLES: [&str; 3] = [Self::VARIABLE, Self::AUDIT_VARIABLE, Self::FIRST_NODE];
 
     /// Decides for a step with these options, started from the environment `env`.
     pub fn new(request: Request, options: &SrunOptions, env: &Environment) -> Self {
@@ -144,7 +146,10 @@ impl Launch {
 
     /// What `srun` put into this environment, if it could read its options.
     pub fn read(env: &Environment) -> Option<Self> {
-        let text = env.get(Self::VARIABLE).filter(|text| !text.is_empty())?;
+        let text = env
+            .get(Self::VARIABLE)
+            .or(env.get(Self::AUDIT_VARIABLE))
+            .filter(|text| !text.is_empty())?;
         let mut launch = Self::default();
         for word in text.split(',') {
             match word {

@@ -8,6 +8,9 @@ pub const OLDEST: SlurmVersion = SlurmVersion::new(23, 11, 0);
 /// From here on, tasks under `allow-task-sharing` are told positions in the step, not indices.
 pub const SHARING_BY_POSITION: SlurmVersion = SlurmVersion::new(24, 5, 2);
 
+/// From here on, a node whose `Cores=` covers part of a socket is taken out of service.
+pub const WHOLE_SOCKETS: SlurmVersion = SlurmVersion::new(24, 11, 0);
+
 /// From here on, a step's only task on a node keeps its binding.
 pub const BINDS_LONE_TASK: SlurmVersion = SlurmVersion::new(25, 11, 0);
 

@@ -31,6 +31,7 @@ pub fn here(held: &str) -> NodeView {
         node,
         open,
         absent: None,
+        has_slurm_files: true,
         has_cores: false,
         job_gpus: None,
         slurm,

@@ -1,9 +1,11 @@
 //! Every decision of the policy, in tables. None needs Slurm or root.
 
+mod audit;
 mod bindings;
 mod cpu_oracle;
 mod cpus;
 mod cpus_inside;
+mod due;
 mod inference;
 mod launch;
 mod leftovers;

@@ -5,7 +5,7 @@ mod private;
 mod system;
 
 pub(crate) use private::{ParsedOptions, SlurmDevice, cpus_of_cores, slurm_devices};
-pub(crate) use system::{CommandEnvironment, exit_task, shared_words};
+pub(crate) use system::{CommandEnvironment, exit, shared_words};
 
 /// Constants from the headers that this plugin was built against.
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]
@@ -24,6 +24,8 @@ same_in_both!(
     spank_context_S_CTX_LOCAL,
     spank_context_S_CTX_REMOTE,
     spank_item_S_JOB_ENV,
+    spank_item_S_JOB_ID,
+    spank_item_S_JOB_UID,
     spank_item_S_JOB_LOCAL_TASK_COUNT,
     spank_item_S_JOB_NCPUS,
     spank_item_S_JOB_STEPID,

@@ -42,8 +42,8 @@ impl CommandEnvironment {
     }
 }
 
-/// Ends the task before it starts. Returning an error would do nothing under `optional`.
-pub(crate) fn exit_task() -> ! {
+/// Ends a task before it starts, or a command before it allocates. Returning an error would do nothing under `optional`.
+pub(crate) fn exit() -> ! {
     // SAFETY: `_exit` has no conditions, and runs none of slurmstepd's exit handlers.
     unsafe { libc::_exit(1) }
 }

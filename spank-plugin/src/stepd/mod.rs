@@ -2,6 +2,7 @@
 
 mod cpus;
 mod job_env;
+mod log;
 mod node;
 mod shared;
 pub(crate) mod task_init;
@@ -12,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gres_mapper::placement::Placement;
 use gres_mapper::{Error, Node, Step};
-use shared::SharedPlacement;
+use shared::SharedMemory;
 
 /// What `user_init` found. The tasks inherit it through `fork`.
 struct Gathered {
@@ -20,7 +21,7 @@ struct Gathered {
     node: Result<Node, Error>,
     /// One that chooses CPUs too, and so need not wait for those of the tasks.
     early_placement: Option<Placement>,
-    shared: SharedPlacement,
+    shared: SharedMemory,
 }
 
 static GATHERED: Mutex<Option<Gathered>> = Mutex::new(None);

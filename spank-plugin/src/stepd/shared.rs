@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use gres_mapper::Peers;
 use gres_mapper::placement::{Assignment, GpuPosition, Placement};
+use gres_mapper::{GresIndex, GresSet, Peers, Step};
 
 use crate::ffi;
 
@@ -22,6 +22,11 @@ const UNKNOWN: u32 = 3;
 struct Header {
     /// Whether a task has warned.
     warned: &'static AtomicU32,
+    /// Whether one has logged that the step was not mapped.
+    logged: &'static AtomicU32,
+    /// How many have been audited, and whether `repair` would change one.
+    audited: &'static AtomicU32,
+    differs: &'static AtomicU32,
     /// How many tasks have found that they reach all the step's GPUs.
     free_tasks: &'static AtomicU32,
     peers: &'static AtomicU32,
@@ -29,35 +34,77 @@ struct Header {
     assignments: &'static AtomicU32,
 }
 
-pub(super) struct SharedPlacement {
+pub(super) struct SharedMemory {
     header: Header,
     /// The rank and the GPU of each assignment.
     ranks: &'static [AtomicU32],
     gpus: &'static [AtomicU32],
+    /// By GRES index, whether an audited task lacks that GPU.
+    lost: &'static [AtomicU32],
 }
 
-impl SharedPlacement {
-    pub fn new(most_assignments: usize) -> Option<Self> {
-        let words = ffi::shared_words(4 + 2 * most_assignments)?;
-        let [warned, free_tasks, peers, assignments, rest @ ..] = words else {
+impl SharedMemory {
+    pub fn new(step: &Step) -> Option<Self> {
+        let most_assignments = step.tasks.max(step.gpus.len());
+        let indices = step.gpus.last().map_or(0, |last| last.0 as usize + 1);
+        let words = ffi::shared_words(7 + 2 * most_assignments + indices)?;
+        let [
+            warned,
+            logged,
+            audited,
+            differs,
+            free_tasks,
+            peers,
+            assignments,
+            rest @ ..,
+        ] = words
+        else {
             return None;
         };
-        let (ranks, gpus) = rest.split_at(most_assignments);
+        let (ranks, rest) = rest.split_at(most_assignments);
+        let (gpus, lost) = rest.split_at(most_assignments);
         Some(Self {
             header: Header {
                 warned,
+                logged,
+                audited,
+                differs,
                 free_tasks,
                 peers,
                 assignments,
             },
             ranks,
             gpus,
+            lost,
         })
     }
 
     /// True for the first task that asks.
     pub fn claim_warning(&self) -> bool {
         self.header.warned.swap(1, SeqCst) == 0
+    }
+
+    /// The same for the line in the log.
+    pub fn claim_log(&self) -> bool {
+        self.header.logged.swap(1, SeqCst) == 0
+    }
+
+    /// Adds what one task has `lost`, if it differs at all. The last of `tasks` gets the sum, and none waits.
+    pub fn add_to_audit(&self, lost: Option<Vec<GresIndex>>, tasks: usize) -> Option<GresSet> {
+        if let Some(lost) = lost {
+            self.header.differs.store(1, SeqCst);
+            for index in lost {
+                self.lost[index.0 as usize].store(1, SeqCst);
+            }
+        }
+        let is_last = self.header.audited.fetch_add(1, SeqCst) as usize + 1 == tasks;
+        if !is_last || self.header.differs.load(SeqCst) == 0 {
+            return None;
+        }
+        let flagged = (0..)
+            .zip(self.lost)
+            .filter(|(_, flag)| flag.load(SeqCst) == 1);
+        Some(flagged.map(|(index, _)| GresIndex(index)).collect())
     }
 
     pub fn write_placement(&self, Placement { assignments, .. }: &Placement) {

@@ -3,14 +3,16 @@
 use std::io::Write;
 
 use gres_mapper::mapping::{
-    Outcome, Start, plan_with_placement, reaches_all, stand_in_for_binding,
+    Outcome, Start, audit, is_news, plan_with_placement, reaches_all, stand_in_for_binding,
 };
 use gres_mapper::slurm::{Binding, Launch, step_files, verify_others_are_closed};
-use gres_mapper::{Change, CpuSet, Environment, Error, ErrorKind, Mapping, Request, Step, Task};
+use gres_mapper::{
+    Change, CpuSet, Environment, Error, ErrorKind, Mapping, Mode, Request, Step, Task,
+};
 use node_probe::{Probe, affinity};
 use slurm_spank::SpankHandle;
 
-use super::{Gathered, gathered, job_env};
+use super::{Gathered, gathered, job_env, log};
 use crate::config::Config;
 use crate::ffi;
 
@@ -50,7 +52,27 @@ impl<'a> TaskInit<'a> {
                 .resize(gathered.step.tasks, CpuSet::default());
             gathered.step.cpus[rank] = affinity::of(0).unwrap_or_default();
         }
-        self.finish(Some(gathered), self.map(gathered, rank));
+        if self.request.mode == Mode::Audit {
+            return self.finish(Some(gathered), self.audit(gathered, rank));
+        }
+        let mapped = self.map(gathered, rank, self.request);
+        self.finish(Some(gathered), mapped.map(|(_, mapping)| Some(mapping)));
+    }
+
+    /// Logs what `repair` would change, and gives no mapping.
+    fn audit<'b>(&self, gathered: &Gathered, rank: usize) -> Result<Option<Mapping<'b>>, Error> {
+        let Gathered {
+            step, node, shared, ..
+        } = gathered;
+        let tried = self.map(gathered, rank, audit::request());
+        let lost = match (node, &tried) {
+            (Ok(node), Ok((task, mapping))) => audit::lost(node, task, mapping),
+            _ => None,
+        };
+        if let Some(lost) = shared.add_to_audit(lost, step.tasks) {
+            log::audit(self.spank, &step.gpus, &lost);
+        }
+        tried.map(|_| None)
     }
 
     /// Ends the hook after a panic.
@@ -58,7 +80,12 @@ impl<'a> TaskInit<'a> {
         self.finish(gathered().as_ref(), Err(internal_error()));
     }
 
-    fn map<'b>(&self, gathered: &'b Gathered, rank: usize) -> Result<Mapping<'b>, Error> {
+    fn map<'b>(
+        &self,
+        gathered: &'b Gathered,
+        rank: usize,
+        request: Request,
+    ) -> Result<(Task, Mapping<'b>), Error> {
         let Gathered {
             step,
             node,
@@ -68,7 +95,7 @@ impl<'a> TaskInit<'a> {
         let node = node.as_ref().map_err(Clone::clone)?;
         let probe = Probe::default();
         let mut task = Task::new(rank, probe.open_files(node), self.env.clone());
-        if self.request.verbose {
+        if request.verbose {
             task.cpus = affinity::of(0).unwrap_or_default();
         }
         // user_init saw these files, so one that is gone was left out of a container, as by pyxis.
@@ -79,20 +106,21 @@ impl<'a> TaskInit<'a> {
         }
 
         let placement = early_placement.clone().or_else(|| shared.read_placement());
-        let plan = plan_with_placement(node, step, self.request, placement)?;
+        let plan = plan_with_placement(node, step, request, placement)?;
         let verified = verify_others_are_closed(step, node, &task.open);
         let may_be_confined = node.constrained && Binding::of_task(&task.env) != Binding::None;
-        if self.request.mode.places() && may_be_confined {
+        if request.mode.places() && may_be_confined {
             let is_free = verified.is_ok() && reaches_all(&plan, &task.open);
             task.peers = shared.agree_on_peers(is_free, step.tasks);
         }
         verified?;
-        plan.map(&task)
+        let mapping = plan.map(&task)?;
+        Ok((task, mapping))
     }
 
-    fn finish(&self, gathered: Option<&Gathered>, mapped: Result<Mapping, Error>) {
-        let is_mapped = mapped.is_ok();
-        let mut start = self.start_or_exit(mapped);
+    fn finish(&self, gathered: Option<&Gathered>, mapped: Result<Option<Mapping>, Error>) {
+        let is_mapped = matches!(mapped, Ok(Some(_)));
+        let mut start = self.start_or_exit(gathered, mapped);
         if let (Some(gathered), false) = (gathered, is_mapped) {
             self.make_up_for_no_mapping(&gathered.step, &mut start.changes);
         }
@@ -102,13 +130,13 @@ impl<'a> TaskInit<'a> {
             }
         }
         if let Err(error) = job_env::apply(self.spank, &self.env, &start.changes) {
-            start = self.start_or_exit(Err(error));
+            start = self.start_or_exit(gathered, Err(error));
         }
         if let Some(Err(error)) = start.affinity.as_ref().map(affinity::bind) {
             // The other tasks have their GPUs by now, so this one keeps its own too.
             say(&error.to_string());
             if self.request.strict {
-                ffi::exit_task();
+                ffi::exit();
             }
         }
 
@@ -126,13 +154,36 @@ impl<'a> TaskInit<'a> {
         }
     }
 
-    fn start_or_exit(&self, mapped: Result<Mapping, Error>) -> Start {
+    fn start_or_exit(
+        &self,
+        gathered: Option<&Gathered>,
+        mapped: Result<Option<Mapping>, Error>,
+    ) -> Start {
+        if let Err(error) = &mapped {
+            self.log_once(gathered, error);
+        }
+        let (Some(mapped), true) = (mapped.transpose(), self.request.mode.maps()) else {
+            return Start::unmapped(&self.env);
+        };
         match Outcome::new(self.request, &self.env, mapped) {
             Outcome::Start(start) => start,
             Outcome::Fail(reason) => {
                 say(&reason);
-                ffi::exit_task()
+                ffi::exit()
             }
+        }
+    }
+
+    fn log_once(&self, gathered: Option<&Gathered>, error: &Error) {
+        if !is_news(self.request, error) {
+            return;
+        }
+        match gathered {
+            Some(gathered) if gathered.shared.claim_log() => {
+                log::unmapped(self.spank, &gathered.step.gpus, error)
+            }
+            None if self.rank == Some(0) => log::unmapped(self.spank, &[], error),
+            _ => {}
         }
     }
 

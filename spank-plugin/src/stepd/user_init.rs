@@ -7,7 +7,7 @@ use gres_mapper::slurm::{Launch, gpus_per_task};
 use gres_mapper::{Error, GresSet, Node, Request, Step, StepKind};
 use slurm_spank::SpankHandle;
 
-use super::{Gathered, SharedPlacement, cpus, gathered, job_env, node};
+use super::{Gathered, SharedMemory, cpus, gathered, job_env, node};
 use crate::config::Config;
 use crate::ffi::headers;
 
@@ -67,7 +67,7 @@ pub(crate) fn gather(spank: &SpankHandle, config: &Config, request: Request) {
         cpus::read(spank, config, request, &mut step, node);
         early_placement = placement_with_cpus(node, &step, request);
     }
-    let Some(shared) = SharedPlacement::new(step.tasks.max(step.gpus.len())) else {
+    let Some(shared) = SharedMemory::new(&step) else {
         return;
     };
     // Slurm writes this for a bound task but never clears an outer step's.

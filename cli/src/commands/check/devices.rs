@@ -72,11 +72,17 @@ pub(super) fn check(probe: &Probe, node: &Node, files: &SlurmFiles, report: &mut
                     gpu.file(),
                     gpu.pci
                 ),
-                "add it to gres.conf and to Gres= in slurm.conf, or set default=repair in plugstack.conf",
+                if node.constrained {
+                    "add it to gres.conf and to Gres= in slurm.conf, or set default=repair in plugstack.conf"
+                } else {
+                    "add it to gres.conf and to Gres= in slurm.conf; or turn ConstrainDevices on, and set default=repair in plugstack.conf"
+                },
             ));
         }
     }
+}
 
+pub(super) fn check_confinement(files: &SlurmFiles, report: &mut Report) {
     let needs = [
         (
             files.constrain_devices,

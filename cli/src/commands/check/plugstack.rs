@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gres_mapper::SlurmVersion;
 use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
+use gres_mapper::{Error, SlurmVersion};
 use node_probe::{SlurmFiles, read_text};
 use slurm_conf::{MAX_CONF_BYTES, PlugstackLine, plugstack_lines};
 
@@ -34,7 +34,12 @@ impl Plugin {
     }
 }
 
-pub(super) fn check(files: &SlurmFiles, report: &mut Report) {
+/// `agrees` says whether another `gres.conf` lists the GPUs as Slurm's does.
+pub(super) fn check(
+    files: &SlurmFiles,
+    agrees: &dyn Fn(&str) -> Result<bool, Error>,
+    report: &mut Report,
+) {
     let main =
         Path::new(&files.folder).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
     let mut plugins = Vec::new();
@@ -54,16 +59,34 @@ pub(super) fn check(files: &SlurmFiles, report: &mut Report) {
     let ours = &plugins[at];
     report.findings.extend(version(ours, files));
     for argument in &ours.arguments {
-        if let Err(error) = SiteArgument::parse(argument) {
-            let evidence = format!(
-                "{}: the plugin ignores '{}'",
-                ours.place,
-                printable(argument)
-            );
-            report
-                .findings
-                .push(Finding::new("plugstack", evidence, error.to_string()));
-        }
+        let (fault, remedy) = match SiteArgument::parse(argument) {
+            Err(error) => (
+                format!("the plugin ignores '{}'", printable(argument)),
+                error.to_string(),
+            ),
+            Ok(SiteArgument::GresConf(path))
+                if Path::new(path) != Path::new(&files.folder).join("gres.conf") =>
+            {
+                let cause = match agrees(path) {
+                    Ok(true) => continue,
+                    Ok(false) => format!(
+                        "{} does not list the GPUs as Slurm's gres.conf does",
+                        printable(path)
+                    ),
+                    Err(error) => error.to_string(),
+                };
+                (
+                    format!("gres_conf= stops every mapping on this node: {cause}"),
+                    "remove gres_conf= from that line".to_owned(),
+                )
+            }
+            Ok(_) => continue,
+        };
+        report.findings.push(Finding::new(
+            "plugstack",
+            format!("{}: {fault}", ours.place),
+            remedy,
+        ));
     }
     if let Some(again) = plugins[at + 1..]
         .iter()

@@ -3,7 +3,6 @@
 //! The first task listens. A task that gets no answer prints its own findings, so none is ever lost.
 
 use std::io::{self, Read, Write};
-use std::net::Shutdown;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 
 use gres_mapper::slurm::inference::Process;
@@ -11,8 +10,6 @@ use gres_mapper::slurm::inference::Process;
 use super::Folded;
 use crate::output::finding::Finding;
 use crate::rendezvous::{self, patiently};
-
-const MAX_MESSAGE: u64 = 1 << 20;
 
 /// The findings that this task is to print, or `None` if another has taken them.
 pub fn on_node(process: &Process, rank: u32, own: &[Finding]) -> Option<Vec<Folded>> {
@@ -55,9 +52,7 @@ fn collect(
     listener.set_nonblocking(true)?;
     for _ in 0..others {
         let mut stream = patiently(|| listener.accept().map(|(stream, _)| stream))?;
-        let mut message = Vec::new();
-        (&stream).take(MAX_MESSAGE).read_to_end(&mut message)?;
-        let (rank, findings) = serde_json::from_slice(&message)?;
+        let (rank, findings) = rendezvous::receive(&stream)?;
         stream.write_all(b"!")?;
         add(rank, findings);
     }
@@ -66,8 +61,7 @@ fn collect(
 
 fn hand_over(address: &SocketAddr, rank: u32, findings: &[Finding]) -> io::Result<()> {
     let mut stream = patiently(|| UnixStream::connect_addr(address))?;
-    stream.write_all(&serde_json::to_vec(&(rank, findings))?)?;
-    stream.shutdown(Shutdown::Write)?;
+    rendezvous::send(&mut stream, &(rank, findings))?;
     stream.read_exact(&mut [0])?;
     Ok(())
 }

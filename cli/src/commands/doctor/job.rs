@@ -72,11 +72,12 @@ impl Job {
                 .push(Finding::cannot_tell("program", cause, remedy))
         };
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        if SHELLS.contains(&&*name) {
-            return doubt(
-                "a shell script may start anything",
-                "name the program that it starts, after its 'module load' lines",
-            );
+        // A shell runs any text that has no #! line. What a script starts cannot be told.
+        let is_text = beginning(path, 256).is_ok_and(|head| {
+            !head.is_empty() && !head.contains(&0) && !head.starts_with(b"\x7fELF")
+        });
+        if SHELLS.contains(&&*name) || is_text {
+            return;
         }
         let at_start = match Elf::read(path) {
             Ok(elf) => self.loader.start(elf),

@@ -61,6 +61,9 @@ pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
     let is_first = rank.is_none_or(|rank| rank == 0) && job.process.local_rank() == 0;
     let healthy = match job.program {
         Some(_) => "healthy: no finding",
+        None if !options.program.is_empty() => {
+            "healthy: no finding; to have a program's libraries checked too, put doctor inside the script, before it"
+        }
         None => "healthy: no finding; name the program after -- to have its libraries checked too",
     };
     print(

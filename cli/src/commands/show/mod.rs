@@ -1,10 +1,12 @@
 //! `gpu-remap show`: the GPUs that this process really has.
 
+mod runtime;
 mod tree;
 
 use clap::Args;
 use gres_mapper::placement::Nearness;
 use node_probe::Probe;
+use runtime::Comparison;
 use serde_json::json;
 
 use crate::inventory::{Inventory, Row, State};
@@ -18,6 +20,9 @@ pub struct Show {
     /// Also draw the node's NUMA domains, GPUs and network cards
     #[arg(long, conflicts_with = "json")]
     pub topology: bool,
+    /// Ask the installed CUDA, HIP or Level Zero library, and exit 1 unless it lists the same devices
+    #[arg(long)]
+    pub runtime: bool,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
@@ -54,11 +59,21 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
             "{NO_PLUGIN}; ask an administrator to run 'gpu-remap check' here"
         ));
     }
-    let fine = inventory.rows.iter().all(|row| row.state == State::Visible);
-    if !fine && process.slurm.is_some() && process.record.is_none() {
+    if process.slurm.is_some() && !here.has_slurm_files {
         notes.push(
-            "to repair this, use 'srun --gpu-remap' or 'srun gpu-remap exec -- PROGRAM'".to_owned(),
+            "slurm.conf is not here, so less can be told about the GPUs that it should have"
+                .to_owned(),
         );
+    }
+    let mut fine = inventory.rows.iter().all(|row| row.state == State::Visible);
+    if !fine && process.slurm.is_some() {
+        notes.push(format!("remedy: {}", inventory.remedy));
+    }
+    let comparison = options
+        .runtime
+        .then(|| Comparison::new(&here, &process.env));
+    if let Some(comparison) = &comparison {
+        fine &= comparison.agrees == Some(true);
     }
 
     let task = process
@@ -72,6 +87,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
                 "task": task,
                 "gpus": inventory.rows,
                 "notes": notes,
+                "runtime": comparison,
                 "cpus": here.cpus.own,
                 "near": nearness.as_ref().map(Nearness::is_near),
                 "nearer": nearness.as_ref().and_then(Nearness::remedy),
@@ -99,6 +115,9 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         page.line(Tone::Plain, &nearness.to_string());
     }
     notes.iter().for_each(|note| page.line(Tone::Plain, note));
+    if let Some(comparison) = comparison {
+        comparison.write(&mut page);
+    }
     if options.topology {
         tree::draw(&mut page, &here.node, &inventory);
     }

@@ -3,12 +3,14 @@
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
 mod cpus;
+mod due;
 mod names;
 mod node_view;
 mod pool;
 mod task;
 mod worker;
 
+pub use due::{Due, are_shared_out};
 pub use names::adopt_names;
 pub use node_view::{CpuView, NodeView};
 pub use task::SlurmTask;

@@ -11,6 +11,8 @@ pub struct NodeView {
     pub open: Vec<DeviceFile>,
     /// A device file of Slurm's that is not there, if none is: the process is in a container without GPUs.
     pub absent: Option<DeviceFile>,
+    /// False in a container that lacks Slurm's files. The node's GRES indices then mean nothing.
+    pub has_slurm_files: bool,
     /// Whether Slurm knows which cores are near each GPU.
     pub has_cores: bool,
     /// The job's GPUs on this node, if a bound task needs them and its batch script is here to tell.

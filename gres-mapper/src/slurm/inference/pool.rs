@@ -2,7 +2,6 @@
 
 use super::{NodeView, Process, cpus};
 use crate::mapping::{Outcome, Record, leftovers};
-use crate::placement::Nearness;
 use crate::slurm::Binding;
 use crate::{
     Change, Environment, Error, ErrorKind, GresIndex, List, Request, Step, StepKind, Task,
@@ -25,24 +24,6 @@ impl Process {
         }
         start.changes.splice(..0, self.restored.clone());
         Ok(outcome)
-    }
-
-    /// How near this process runs to the GPUs that it has now.
-    pub fn nearness(&self, here: &NodeView) -> Option<Nearness> {
-        let (step, task) = self.as_task(here).ok()?;
-        let shared = step.gpus.len() + step.unseen;
-        let gpus = here
-            .view(&self.env)
-            .own_gpus(&self.env, task.rank, step.tasks, shared);
-        let is_final =
-            step.keeps_all() || self.own_record().is_some_and(|record| record.request.cpus);
-        Nearness::new(
-            &here.node,
-            &here.cpus.own,
-            &gpus,
-            &step.allocated_cpus,
-            is_final,
-        )
     }
 
     /// Whether the mapping depends on Slurm's version, which costs a process to find out. It does

@@ -1,27 +1,72 @@
 //! Whether the task sees its GPUs, and can reach those of its peers.
 
+use gres_mapper::mapping::Record;
 use gres_mapper::slurm::Binding;
 use gres_mapper::slurm::inference::NodeView;
 use gres_mapper::{Mode, Selector, Vendor};
 
 use super::{Check, Finding, Job, Symptom};
-use crate::inventory::{Inventory, State};
+use crate::inventory::{Inventory, REPAIR, State};
 use crate::output::{cell, counted, listed};
 use crate::process::{self, NO_PLUGIN};
 
 const NAME: &str = "gpu-visibility";
-const REPAIR: &str =
-    "srun --gpu-remap ...  # or, without the plugin: srun ... gpu-remap exec -- PROGRAM";
-const BY_RANK: &str = "srun --gpus-per-task=1 --gpu-bind=none --gpu-remap=by-rank ...";
+/// It depends on the program, so both are given.
+const PLACE: &str = "srun --gpu-bind=none --gpu-remap=per-task ...  # if the program uses device 0; \
+    if it picks by local rank: srun --gpu-bind=none --gpu-remap=by-rank,local-rank ...";
+const BY_RANK: &str = "srun --gpu-bind=none --gpu-remap=by-rank,local-rank ...  # with as many GPUs as the program asks for; \
+    if it is to use device 0: srun --gpu-bind=none --gpu-remap=per-task ...";
+const TOO_FEW: &str = "the program asked for a GPU beyond those that it sees";
+const NONE: &str = "the program sees no GPU";
+const ASK_FOR_ONE: &str = "srun --gpus-per-node=1 --gpu-remap ...  # or more; and do not set *_VISIBLE_DEVICES in the job's scripts";
+const SHUT_OFF: &str = "a task cannot open its peer's GPU, as when Slurm confines each to its own";
+
+const fn symptom(text: &'static str, cause: &'static str, remedy: &'static str) -> Symptom {
+    Symptom {
+        text,
+        cause,
+        remedy,
+    }
+}
 
 pub const CHECK: Check = Check {
     name: NAME,
     run,
-    symptoms: &[Symptom {
-        text: "invalid device ordinal",
-        cause: "the program asked for a GPU beyond those that it sees",
-        remedy: BY_RANK,
-    }],
+    symptoms: &[
+        // Ray, and PyTorch on ROCm
+        symptom(
+            "Please use HIP_VISIBLE_DEVICES",
+            "Ray refuses ROCR_VISIBLE_DEVICES without HIP_VISIBLE_DEVICES",
+            r#"export HIP_VISIBLE_DEVICES=$(seq -s, 0 "$(echo "$ROCR_VISIBLE_DEVICES" | tr -cd , | wc -c)")  # inside the step"#,
+        ),
+        symptom(
+            "HIP_VISIBLE_DEVICES contains more devices",
+            "HIP_VISIBLE_DEVICES counts only the GPUs that ROCR_VISIBLE_DEVICES leaves",
+            "unset HIP_VISIBLE_DEVICES",
+        ),
+        // NCCL and RCCL
+        symptom(
+            "Duplicate GPU detected",
+            "two ranks use one GPU; ask for one for each task",
+            PLACE,
+        ),
+        // CUDA IPC, in Open MPI and in UCX
+        symptom("cuIpcOpenMemHandle failed", SHUT_OFF, PLACE),
+        symptom("cuIpcOpenMemHandle(", SHUT_OFF, PLACE),
+        // CUDA and HIP, Lightning, DeepSpeed, Ray
+        symptom("invalid device ordinal", TOO_FEW, BY_RANK),
+        symptom("CUDA_ERROR_INVALID_DEVICE:", TOO_FEW, BY_RANK),
+        symptom("But your machine only has:", TOO_FEW, BY_RANK),
+        symptom("' specified on host '", TOO_FEW, BY_RANK),
+        symptom("Attempting to start raylet with", TOO_FEW, REPAIR),
+        // PyTorch, Lightning, JAX, DeepSpeed
+        symptom("No CUDA GPUs are available", NONE, ASK_FOR_ONE),
+        symptom("No HIP GPUs are available", NONE, ASK_FOR_ONE),
+        symptom("No supported gpu backend found", NONE, ASK_FOR_ONE),
+        symptom("No visible GPU devices", NONE, ASK_FOR_ONE),
+        symptom("no supported devices found for platform", NONE, ASK_FOR_ONE),
+        symptom("no GPU resources available", NONE, ASK_FOR_ONE),
+    ],
 };
 
 fn run(job: &Job) -> Vec<Finding> {
@@ -49,17 +94,31 @@ fn run(job: &Job) -> Vec<Finding> {
                 .unwrap_or(format!("GPU {} ({})", cell(row.gres_index), cell(row.pci)))
         };
         let names: Vec<String> = inventory.with(state).map(name).collect();
-        let remedy = if process.slurm.is_some() {
-            REPAIR
-        } else {
-            "gpu-remap show  # then name only GPUs that it lists"
-        };
-        findings.extend(
-            (!names.is_empty())
-                .then(|| Finding::new(NAME, format!("{what}: {}", names.join(", ")), remedy)),
-        );
+        if !names.is_empty() {
+            findings.push(Finding::new(
+                NAME,
+                format!("{what}: {}", names.join(", ")),
+                &inventory.remedy,
+            ));
+        }
     }
+    if !inventory.is_shared_out {
+        findings.extend(among_peers(job, &here, &inventory, count));
+        findings.extend(conflict(job, &here));
+    }
+    if process.lacks_plugin() {
+        findings.push(Finding::new(
+            NAME,
+            NO_PLUGIN,
+            "gpu-remap check  # on this node",
+        ));
+    }
+    findings
+}
 
+/// Whether the node's tasks, which have `count` GPUs, can each find one and reach the others'.
+fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) -> Option<Finding> {
+    let process = &job.process;
     let visible = inventory
         .rows
         .iter()
@@ -72,42 +131,33 @@ fn run(job: &Job) -> Vec<Finding> {
         .iter()
         .filter(|gres| gres.is_among(&here.open))
         .count();
-    let is_bound = Binding::of_task(&job.env) != Binding::None;
-    let takes_first = is_bound
-        || process
-            .record
-            .as_ref()
-            .is_some_and(|record| record.request.mode == Mode::PerTask);
-    if is_bound && tasks > 1 && (1..count).contains(&open) {
-        let evidence = format!(
+    let binding = Binding::of_task(&job.env);
+    let is_told_which = |record: &Record| {
+        record.request.mode == Mode::PerTask || record.request.local_rank || record.request.torch
+    };
+    let knows_its_own =
+        binding != Binding::None || process.record.as_ref().is_some_and(is_told_which);
+    let evidence = if binding != Binding::None && tasks > 1 && (1..count).contains(&open) {
+        format!(
             "Slurm's cgroup lets the task open {open} of the step's {count} GPUs, which breaks NCCL and CUDA IPC"
-        );
-        findings.push(Finding::new(
-            NAME,
-            evidence,
-            "srun --gpu-bind=none --gpu-remap=per-task ...",
-        ));
-    } else if !takes_first && (1..=process.local_rank()).contains(&visible) {
-        let evidence = format!(
+        )
+    } else if !knows_its_own && (1..=process.local_rank()).contains(&visible) {
+        format!(
             "{tasks} local ranks see {}, so the last have none to pick by rank",
             counted(visible, "GPU")
-        );
-        findings.push(Finding::new(
-            NAME,
-            evidence,
-            format!("{BY_RANK}  # to share GPUs, use --gpu-remap=per-task"),
-        ));
-    }
-    findings.extend(conflict(job, &here));
-    findings.extend(
-        process
-            .lacks_plugin()
-            .then(|| Finding::new(NAME, NO_PLUGIN, "gpu-remap check  # on this node")),
-    );
-    findings
+        )
+    } else {
+        return None;
+    };
+    let remedy = if binding == Binding::Shared {
+        PLACE.replace("--gpu-bind=none", "--tres-bind=gres/shard:none")
+    } else {
+        PLACE.to_owned()
+    };
+    Some(Finding::new(NAME, evidence, remedy))
 }
 
-/// Slurm sets every vendor's variable to one value, which is no conflict until something changes one.
+/// Slurm sets every vendor's variable to one value. A script that changes another vendor's selects nothing.
 fn conflict(job: &Job, here: &NodeView) -> Option<Finding> {
     let vendor = here.vendor()?;
     let own = job.env.get(vendor.selector().name());
@@ -119,6 +169,12 @@ fn conflict(job: &Job, here: &NodeView) -> Option<Finding> {
         .iter()
         .filter(|selector| selector.vendor().is_some_and(is_foreign))
         .map(|selector| selector.name());
+    if job.process.slurm.is_some()
+        && job.process.record.is_none()
+        && !job.process.changed_selectors(here).is_empty()
+    {
+        return None;
+    }
     let differing: Vec<&str> = foreign
         .filter(|name| own.is_some() && job.env.get(name).is_some_and(|value| Some(value) != own))
         .collect();

@@ -1,0 +1,84 @@
+//! What `repair` would change, and the lines for `slurmd`'s log.
+
+use std::fmt;
+
+use super::Mapping;
+use crate::runtime::{Device, View};
+use crate::text::{escaped, listed};
+use crate::{Error, GresIndex, GresSet, Node, Request, Task, Vendor};
+
+/// The request that an audit tries out: the one that a site would turn on next.
+pub fn request() -> Request {
+    Request {
+        site_default: true,
+        ..Request::default()
+    }
+}
+
+/// The GPUs of `mapping` that the task lacks without it; `None` if its runtime lists the same either way.
+pub fn lost(node: &Node, task: &Task, mapping: &Mapping) -> Option<Vec<GresIndex>> {
+    let vendor = mapping
+        .gpus
+        .first()?
+        .gpu
+        .map_or(Vendor::Nvidia, |gpu| gpu.vendor);
+    let repaired = task.env.with(&mapping.changes);
+    let [before, after] =
+        [&task.env, &repaired].map(|env| View::new(node, vendor, &task.open, env).devices);
+    if before == after {
+        return None;
+    }
+    let lacking = mapping
+        .gpus
+        .iter()
+        .filter(|allocated| !before.contains(&Device::of(allocated.gpu, allocated.gres)));
+    Some(lacking.map(|allocated| allocated.index).collect())
+}
+
+/// A step, as the log names it.
+pub struct Subject<'a> {
+    /// The job's number.
+    pub job: u32,
+    /// The step's number, or `batch` or `interactive`.
+    pub step: String,
+    /// The user's ID.
+    pub uid: u32,
+    /// Its GPUs on this node, if they are known.
+    pub gpus: &'a [GresIndex],
+}
+
+impl Subject<'_> {
+    /// For an audited step in which tasks lack the GPUs `lost`, or have others or another order.
+    pub fn audit_line(&self, lost: &GresSet) -> String {
+        format!("gpu-remap: audit {self} lost={}", or_none(lost))
+    }
+
+    /// For a step that could not be mapped.
+    pub fn unmapped_line(&self, error: &Error) -> String {
+        format!(
+            "gpu-remap: unmapped {self}: {}",
+            escaped(&error.to_string())
+        )
+    }
+}
+
+impl fmt::Display for Subject<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "job={} step={} uid={} gpus={}",
+            self.job,
+            self.step,
+            self.uid,
+            or_none(self.gpus)
+        )
+    }
+}
+
+fn or_none(gpus: &[GresIndex]) -> String {
+    if gpus.is_empty() {
+        "none".to_owned()
+    } else {
+        listed(gpus)
+    }
+}

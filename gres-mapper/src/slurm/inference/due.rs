@@ -1,0 +1,156 @@
+//! Which GPUs a process should have, for `show` and `doctor` to compare with those that it has.
+
+use std::collections::BTreeMap;
+
+use super::{NodeView, Process};
+use crate::mapping::gpus_of;
+use crate::placement::Nearness;
+use crate::runtime::Device;
+use crate::slurm::Binding;
+use crate::{Error, Gpu, GresIndex, Request, Selector};
+
+/// A GPU that Slurm allocated to the task.
+pub struct Due<'a> {
+    /// Unknown without Slurm's files.
+    pub index: Option<GresIndex>,
+    /// The device behind that index.
+    pub device: Device<'a>,
+    /// Whether Slurm's number for it selects another GPU, which no mapping may correct.
+    pub is_misnumbered: bool,
+}
+
+impl Process {
+    /// What a mapping left the process seeing, or else what `repair` would. `None` outside a job, and
+    /// where a container tells too little.
+    pub fn due<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<Due<'a>>>, Error> {
+        if self.slurm.is_none() {
+            return Ok(None);
+        }
+        if !here.has_slurm_files {
+            return self.due_without_files(here);
+        }
+        let (step, mut task) = self.as_task(here)?;
+        if let Some(record) = self.own_record() {
+            task.given = Some(record.seen.to_vec());
+        }
+        let node = &here.node;
+        let mapping = crate::plan(node, &step, Request::default())?.map(&task)?;
+        let mut due = Vec::new();
+        for allocated in gpus_of(&mapping) {
+            let gres = &node.gres[allocated.index.0 as usize];
+            // Where the runtime's order is not known, neither is what a number selects.
+            let gpu = allocated.gpu.and(node.gpu_of(gres));
+            due.push(Due {
+                index: Some(allocated.index),
+                device: Device::of(gpu, gres),
+                is_misnumbered: gpu != allocated.gpu,
+            });
+        }
+        Ok(Some(due))
+    }
+
+    /// A mapping names its GPUs. Otherwise those that can be opened are the task's, unless they are too many.
+    fn due_without_files<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<Due<'a>>>, Error> {
+        let count = self.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let is_open =
+            |gpu: &&Gpu| Some(gpu.vendor) == here.vendor() && here.open.contains(&gpu.file());
+        let open: Vec<&Gpu> = here.node.gpus.iter().filter(is_open).collect();
+        if let (Some(file), 1..) = (here.absent, count) {
+            return Err(Error::not_in_container(file));
+        }
+        let due = |index, gpu| Due {
+            index,
+            device: Device {
+                gpu: Some(gpu),
+                instance: None,
+            },
+            is_misnumbered: false,
+        };
+        if here.node.gres.iter().any(|gres| gres.is_instance()) {
+            return Ok(None);
+        }
+        if let Some(record) = self.own_record() {
+            let addresses = self.env.get("GPU_REMAP_PCI_IDS").unwrap_or("").split(',');
+            let named = addresses.zip(record.seen.iter()).map(|(address, index)| {
+                let fitting: Vec<&Gpu> = open
+                    .iter()
+                    .copied()
+                    .filter(|gpu| address.parse() == Ok(gpu.pci))
+                    .collect();
+                // The partitions of a card have one address.
+                (fitting.len() == 1).then(|| due(Some(*index), fitting[0]))
+            });
+            return Ok(named.collect());
+        }
+        let is_confined = open.len() < count;
+        let has_whole_step =
+            open.len() == count && (count == 1 || Binding::of_task(&self.env) == Binding::None);
+        if self.worker.is_some() || !(is_confined || has_whole_step) {
+            return Ok(None);
+        }
+        Ok(Some(open.into_iter().map(|gpu| due(None, gpu)).collect()))
+    }
+
+    /// The variables that select its GPUs and do not hold what Slurm or a mapping would write.
+    pub fn changed_selectors(&self, here: &NodeView) -> Vec<Selector> {
+        let Some(vendor) = here.vendor() else {
+            return Vec::new();
+        };
+        let count = self.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let told = self
+            .env
+            .get("SLURM_STEP_GPUS")
+            .or(self.env.get("SLURM_JOB_GPUS"));
+        let could_be_slurms = |list: &str| {
+            let is_position = |entry: &str| {
+                entry
+                    .parse()
+                    .map_or(!entry.is_empty(), |at: usize| at < count)
+            };
+            let is_as_long =
+                told.is_some_and(|told| told.split(',').count() == list.split(',').count());
+            Some(list) == told || (is_as_long && list.split(',').all(is_position))
+        };
+        let is_changed = |selector: &Selector| {
+            let list = self.env.get(selector.name());
+            list.is_some_and(|list| {
+                self.record.is_some() || *selector == Selector::Hip || !could_be_slurms(list)
+            })
+        };
+        vendor
+            .variables()
+            .iter()
+            .copied()
+            .filter(is_changed)
+            .collect()
+    }
+
+    /// How near it runs to the GPUs that it has now.
+    pub fn nearness(&self, here: &NodeView) -> Option<Nearness> {
+        let step = self.as_task(here).ok().map(|(step, _)| step);
+        let (size, shared) = match &step {
+            Some(step) => (step.tasks, step.gpus.len() + step.unseen),
+            None => (self.local_size(), self.env.number("SLURM_GPUS_ON_NODE")?),
+        };
+        let gpus = here
+            .view(&self.env)
+            .own_gpus(&self.env, self.local_rank(), size, shared);
+        let is_final = size == 1 || self.own_record().is_some_and(|record| record.request.cpus);
+        let allocated = step.map(|step| step.allocated_cpus).unwrap_or_default();
+        Nearness::new(&here.node, &here.cpus.own, &gpus, &allocated, is_final)
+    }
+}
+
+/// Whether tasks that each see these of `count` GPUs have shared them out: every task has one, and
+/// they double up no more than they must.
+pub fn are_shared_out<T: Ord>(seen: &[Vec<T>], count: usize) -> bool {
+    let mut tasks_on: BTreeMap<&T, usize> = BTreeMap::new();
+    for gpu in seen.iter().flatten() {
+        *tasks_on.entry(gpu).or_default() += 1;
+    }
+    let most = seen.len().div_ceil(count.max(1));
+    let leaves_one_idle = most > 1 && tasks_on.len() < count;
+    seen.iter().all(|gpus| !gpus.is_empty())
+        && tasks_on.values().all(|tasks| *tasks <= most)
+        && !leaves_one_idle
+}

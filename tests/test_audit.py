@@ -1,0 +1,113 @@
+"""What a site sees before it turns the plugin on, and after: the audit, the log, and the roll-out of docs/site.md."""
+
+import re
+
+import pytest
+from cluster import PLUGIN, REPORTED
+from products import PROJECT
+from test_runtime import with_stand_ins
+
+HELD = [1, 2, 3, 7]
+BROKEN = [2, 3, 7]
+VARYING = ("PORT", "PID", "_TIME", "SLUID", "PRIO")
+
+
+def logged(cluster, node="n1"):
+    """Our lines in the node's log since the last call."""
+    log = f"/var/log/slurmd-{node}.log"
+    return cluster.run(f"grep -ao 'gpu-remap.*' {log}; : >{log}", root=True).out.splitlines()
+
+
+def test_an_audit_logs_each_step_that_repair_would_change_once_for_each_node(lab):
+    cluster = lab(plugin="default=audit", nodes=2)
+    cluster.leave_free(HELD)
+    result = cluster.srun("-N2 --ntasks-per-node=4 --gpus-per-task=1 --gpu-bind=none", "SLURM_JOB_ID")
+    job = result.reports[0]["SLURM_JOB_ID"]
+    assert cluster.uses(result)[:4] == [BROKEN] * 4 and result.err == ""
+    assert logged(cluster) == [f"gpu-remap: audit job={job} step=0 uid=2000 gpus=1,2,3,7 lost=1"]
+    assert logged(cluster, "n2") == []
+    cluster.sbatch(
+        "-w n1 -n4 --gpus-per-task=1", "srun true; srun --gpu-bind=none --gpu-remap true; srun --gpus=0 true"
+    )
+    assert logged(cluster) == []
+
+
+def test_without_constrain_devices_it_finds_tasks_on_another_jobs_gpus(lab):
+    cluster = lab("crossed8", plugin="default=audit", constrain="no")
+    cluster.leave_free([4, 5])
+    cluster.srun("-n2 --gpus-per-task=1")
+    assert logged(cluster) == []
+    assert cluster.uses(cluster.srun("-n2 --gpus-per-task=1 --gres-flags=allow-task-sharing")) == [[0], [1]]
+    assert [line.split(" uid=2000 ")[1] for line in logged(cluster)] == ["gpus=4,5 lost=4,5"]
+
+
+def test_an_audited_step_has_the_environment_of_stock_slurm(lab):
+    def environments(cluster):
+        cluster.leave_free(HELD)
+        nested = "srun -Q -l --overlap -n1 --gpus=1 env -u SLURM_TRES_BIND srun -Q --overlap -n1 env"
+        script = f"env; srun -Q -l env; srun -Q -l --gpu-bind=none env; srun -Q -l -n2 --gpus-per-task=2 env; {nested}"
+        lines = cluster.sbatch("-n4 --gpus-per-task=1", script).out.splitlines()
+        return sorted(line for line in lines if not any(word in line.split("=")[0] for word in VARYING))
+
+    stock = environments(lab(plugin=None))
+    assert len(stock) > 700
+    assert environments(lab(plugin="default=audit,strict,verbose,torch")) == stock
+
+
+def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_line(lab):
+    cluster = lab(plugin="default=repair")
+    forged = "SLURM_GPU_REMAP=$'%s%n\\ngpu-remap: audit job=1'"
+    cluster.run(f"srun -Q -n2 --gpus=2 --export=ALL,{forged} true")
+    (line,) = logged(cluster)
+    assert line.startswith("gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown word '%s%n\\ngpu-remap: audit")
+
+    cluster.run("for file in /proc/driver/nvidia/gpus/*/information; do : >$file; done", root=True)
+    for flag, code, warnings in [("", 0, 1), ("--gpu-remap=strict", 1, 4), ("--gpu-remap=audit,strict", 0, 0)]:
+        result = cluster.srun(f"-n4 --gpus=4 {flag}", check=False)
+        (line,) = logged(cluster)
+        assert (result.code, len(result.messages)) == (code, warnings)
+        assert line.startswith("gpu-remap: unmapped job=") and "no valid Device Minor" in line
+
+
+def test_the_variable_stands_between_the_flag_and_the_default(lab):
+    cluster = lab(plugin="default=by-rank")
+    cluster.leave_free(HELD)
+    job, each = "-n4 --gpus-per-task=1 --cpu-bind=none", [[gpu] for gpu in HELD]
+    for words, flags, expected in [
+        ("per-task", "", each),
+        ("per-task", "--export=NONE", each),
+        ("off", "--gpu-bind=none", [BROKEN] * 4),
+        ("", "", [HELD] * 4),
+        ("wrong", "--gpu-remap=per-task", each),
+    ]:
+        result = cluster.run(f"SLURM_GPU_REMAP={words} srun -Q {job} {flags} /usr/bin/task-report")
+        assert cluster.uses(result) == expected and cluster.can_open(result) == [HELD] * 4, (words, flags)
+    inherited = cluster.sbatch("-n4 --gpus-per-task=1 --gpu-remap=by-rank", "SLURM_GPU_REMAP=off srun task-report")
+    assert [sorted(gpus) for gpus in cluster.uses(inherited)] == [HELD] * 4
+
+    jobs = cluster.run("scontrol show job | grep -c JobId").out
+    for command in ("srun true", "sbatch --wrap true", "salloc true"):
+        result = cluster.run(f"SLURM_GPU_REMAP=by-rnak {command}", check=False)
+        assert result.code != 0 and "SLURM_GPU_REMAP: unknown word 'by-rnak'" in result.err
+    assert cluster.run("scontrol show job | grep -c JobId").out == jobs
+
+
+@pytest.mark.any_release
+def test_the_roll_out_as_it_is_printed(lab):
+    page = (PROJECT / "docs/site.md").read_text().split("## Rolling out")[1].split("\n## ")[0]
+    check, audit, count, confirm, default = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+    cluster, runtimes = with_stand_ins(lab, "reversed8", plugstack="# none yet")
+    cluster.run(f"install -D {PLUGIN} /usr/local/lib/slurm/gpu_remap.so; mkdir -p /var/log/slurm", root=True)
+    cluster.run("ln -s ../slurmd-n1.log /var/log/slurm/slurmd.log", root=True)
+    assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
+
+    cluster.run(audit, root=True)
+    cluster.leave_free(HELD)
+    for flags in (REPORTED, REPORTED, "-n4 --gpus=4"):
+        cluster.srun(flags)
+    assert cluster.run(count, root=True).out.split() == ["2", "uid=2000"]
+    assert cluster.run(runtimes + confirm).out.count("confirmed: CUDA") == 2
+
+    cluster.run(default, root=True)
+    assert cluster.uses(cluster.srun(REPORTED)) == [HELD] * 4
+    assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
