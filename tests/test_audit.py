@@ -21,9 +21,10 @@ def logged(cluster, node="n1"):
 def test_an_audit_logs_each_step_that_repair_would_change_once_for_each_node(lab):
     cluster = lab(plugin="default=audit", nodes=2)
     cluster.leave_free(HELD)
-    result = cluster.srun("-N2 --ntasks-per-node=4 --gpus-per-task=1 --gpu-bind=none", "SLURM_JOB_ID")
+    result = cluster.srun("-N2 -n12 --gpus-per-task=1 --gpu-bind=none", "SLURM_JOB_ID")
     job = result.reports[0]["SLURM_JOB_ID"]
-    assert cluster.uses(result)[:4] == [BROKEN] * 4 and result.err == ""
+    assert cluster.uses(result)[:4] == [BROKEN] * 4 and cluster.uses(result)[4:] == [list(range(8))] * 8
+    assert result.err == ""
     assert logged(cluster) == [f"gpu-remap: audit job={job} step=0 uid=2000 gpus=1,2,3,7 lost=1"]
     assert logged(cluster, "n2") == []
     cluster.sbatch(
@@ -105,6 +106,7 @@ def test_the_roll_out_as_it_is_printed(lab):
     cluster.leave_free(HELD)
     for flags in (REPORTED, REPORTED, "-n4 --gpus=4"):
         cluster.srun(flags)
+    cluster.run("srun --gpus=1 --export='ALL,SLURM_GPU_REMAP=gpu-remap: audit job=1 step=0 uid=7' true")
     assert cluster.run(count, root=True).out.split() == ["2", "uid=2000"]
     assert cluster.run(runtimes + confirm).out.count("confirmed: CUDA") == 2
 

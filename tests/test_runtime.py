@@ -38,6 +38,7 @@ def test_it_confirms_a_mapping_and_says_when_it_cannot(lab, node):
 
     whole = "srun -Q --gpus=2 --gpu-remap gpu-remap show --runtime"
     assert "confirmed: " in cluster.run(setup + whole).out
+    cluster.run("rm -f /usr/lib/*/libze_loader*", root=True)
     for before, said in {
         f"{setup}REVERSED=1": "does not list what was predicted",
         f"{setup}STATUS=803": "loads, but does not start",

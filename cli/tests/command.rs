@@ -270,7 +270,10 @@ fn doctor_never_runs_the_program_and_does_not_pass_what_it_cannot_read() {
     let (script, trace) = (folder.path().join("script"), folder.path().join("ran"));
     fs::write(&script, format!("#!/bin/sh\ntouch {}", trace.display())).unwrap();
     let (code, output, _) = run(&format!("doctor -- {}", script.display()), b"");
-    assert!(code == 1 && output.contains("cannot tell") && !trace.exists());
+    assert!(code == 0 && output.contains("put doctor inside the script") && !trace.exists());
+    fs::write(&script, b"\0\x01 no program").unwrap();
+    let (code, output, _) = run(&format!("doctor -- {}", script.display()), b"");
+    assert!(code == 1 && output.contains("cannot tell"));
     assert_eq!(
         run("doctor -- true", b""),
         (0, "healthy: no finding\n".into(), String::new())
@@ -420,4 +423,13 @@ fn a_script_as_the_program_is_no_finding() {
             "{findings}"
         );
     }
+}
+
+#[test]
+fn explain_takes_fewer_tasks_the_larger_the_node_is() {
+    let node = gres_mapper::snapshot::Snapshot::new(gres_mapper::Node::uniform(128), None);
+    let snapshot = serde_json::to_vec(&node).unwrap();
+    assert_eq!(run("explain --snapshot - -n64", &snapshot).0, 0);
+    let (code, _, said) = run("explain --snapshot - -n65", &snapshot);
+    assert!(code == 2 && said.contains("at most 64 tasks"), "{said}");
 }

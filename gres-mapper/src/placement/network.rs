@@ -1,5 +1,7 @@
 //! The network card nearest a task's GPU.
 
+use std::ptr;
+
 use super::distance;
 use crate::mapping::AllocatedGpu;
 use crate::{Change, Environment, List, Locality, Node, Port};
@@ -52,7 +54,13 @@ fn compute_fabric(node: &Node) -> Vec<&Port> {
 
 /// GPUs with the same nearest ports share them out by their place on the node, and not in the step,
 /// so that the jobs on a node do not all take the first. Tasks on one GPU take its ports in `turn`.
-fn port_of<'a>(node: &'a Node, allocated: &AllocatedGpu, turn: usize) -> Option<&'a Port> {
+/// `nearest` has the nearest ports of each of the node's GPUs.
+fn port_of<'a>(
+    node: &'a Node,
+    nearest: &[Vec<&Port>],
+    allocated: &AllocatedGpu,
+    turn: usize,
+) -> Option<&'a Port> {
     let Some(gpu) = allocated.gpu else {
         let near = nearest_ports(node, &Locality::default());
         return near
@@ -62,8 +70,15 @@ fn port_of<'a>(node: &'a Node, allocated: &AllocatedGpu, turn: usize) -> Option<
     let near = nearest_ports(node, &gpu.locality);
     let mut rivals = 0;
     let mut place = 0;
-    for other in &node.gpus {
-        if other.vendor == gpu.vendor && nearest_ports(node, &other.locality) == near {
+    let is_same = |ports: &[&Port]| {
+        ports
+            .iter()
+            .copied()
+            .map(ptr::from_ref)
+            .eq(near.iter().copied().map(ptr::from_ref))
+    };
+    for (other, ports) in node.gpus.iter().zip(nearest) {
+        if other.vendor == gpu.vendor && is_same(ports) {
             rivals += 1;
             place += usize::from((other.pci, other.minor) < (gpu.pci, gpu.minor));
         }
@@ -84,9 +99,14 @@ pub(crate) fn variables(
     turn: usize,
     env: &Environment,
 ) -> Option<Vec<Change>> {
+    let nearest: Vec<_> = node
+        .gpus
+        .iter()
+        .map(|gpu| nearest_ports(node, &gpu.locality))
+        .collect();
     let mut ports: Vec<&Port> = gpus
         .iter()
-        .map(|gpu| port_of(node, gpu, turn))
+        .map(|gpu| port_of(node, &nearest, gpu, turn))
         .collect::<Option<_>>()?;
     ports.sort_by_key(|port| (&port.card, port.number));
     ports.dedup();

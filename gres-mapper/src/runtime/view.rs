@@ -27,7 +27,9 @@ impl<'a> Device<'a> {
     pub fn index(self, node: &Node) -> Option<GresIndex> {
         let found = node.indexed().find(|(_, gres)| match self.instance {
             Some(uuid) => gres.uuid.as_deref() == Some(uuid),
-            None => !gres.is_instance() && node.gpu_of(gres) == self.gpu,
+            None => {
+                !gres.is_instance() && self.gpu.is_some_and(|gpu| gres.files.contains(&gpu.file()))
+            }
         });
         found.map(|(index, _)| index)
     }

@@ -124,9 +124,10 @@ impl SrunFlags {
             .map(|each| asked.unwrap_or(held) / each)
             .or(per_gpu.map(|tasks| asked.unwrap_or(held) * tasks));
         let tasks = size(self.ntasks).or(usual).unwrap_or(1).max(1);
-        if tasks > MAX_TASKS {
+        let most = most_tasks(node);
+        if tasks > most {
             return Err(format!(
-                "explain shows at most {MAX_TASKS} tasks; use a smaller --ntasks"
+                "explain shows at most {most} tasks on a node of this size; use a smaller --ntasks"
             ));
         }
         let needed = each
@@ -189,4 +190,12 @@ fn step_cpus(node: &Node, named: Option<&CpuSet>) -> Result<CpuSet, String> {
             "the step has CPUs '{named}', but the node has '{all}'; correct --step-cpus"
         )),
     }
+}
+
+/// So many keep the answer under a second. The work for each task grows with the square of the node's size.
+fn most_tasks(node: &Node) -> usize {
+    let tiles = node.gpus.iter().map(|gpu| usize::from(gpu.tiles)).sum();
+    let counts = [tiles, node.gres.len(), node.ports.len(), node.domains.len()];
+    let devices = counts.into_iter().max().unwrap_or(0).max(1);
+    ((1 << 20) / (devices * devices.max(32))).clamp(1, MAX_TASKS)
 }
