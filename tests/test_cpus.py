@@ -95,3 +95,15 @@ def test_exec_moves_the_workers_of_mpirun_within_its_cpus(lab):
     }.items():
         result = cluster.sbatch("-n2 --gpus=8", f"{launcher} {worker}")
         assert sorted(placed(cluster, result)) == [([0, 1, 2, 3], expected[0]), ([4, 5, 6, 7], expected[1])], launcher
+
+
+@pytest.mark.slow
+def test_with_constrain_cores_exec_knows_the_whole_step_too(lab):
+    """Slurm binds both tasks to CPU 0, by its cores 0 and 2. Only the cpuset tells that the step has CPU 1 as well."""
+    cluster = lab("crossed8", changes={"cores_per_socket": 2}, cgroup="v1", more=["--constrain-cores"])
+    step = "srun -Q -n2 --gpus=8 --cpu-bind=cores -m block:cyclic"
+    assert [report["cpus"] for report in cluster.sbatch("-n4 --gpus=8", f"{step} task-report").reports] == ["0", "0"]
+    for way in WAYS.values():
+        moved = f"{step} {way.format('per-task,cpus,strict')} task-report"
+        assert placed(cluster, cluster.sbatch("-n4 --gpus=8", moved)) == [([0, 1, 2, 3], "1"), ([4, 5, 6, 7], "0")]
+        assert [cpus for _, cpus in placed(cluster, cluster.run(moved))] == ["0", "0"]

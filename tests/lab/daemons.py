@@ -12,16 +12,19 @@ from pathlib import Path
 from filesystem import mount, sh, write
 from judge import Node
 
-V1_CONTROLLERS = ("devices", "freezer")
 V2_SHIM = "/usr/lib/v2-only.so"
 USER_ID = 2000
 # On a configless cluster only the controller has the files, here.
 CONTROLLER_FOLDER = "/etc/slurmctld"
 
 
-def make_cgroups(root: Path, version: str) -> None:
+def v1_controllers(options: argparse.Namespace) -> list[str]:
+    return ["devices", "freezer", *["cpuset"] * options.constrain_cores]
+
+
+def make_cgroups(root: Path, options: argparse.Namespace) -> None:
     top = root / "sys/fs/cgroup"
-    if version == "v2":
+    if options.cgroup == "v2":
         mount(top, "-t", "cgroup2", "cgroup2")
         (top / "system.slice").mkdir()
         (top / "init.scope").mkdir()
@@ -29,7 +32,7 @@ def make_cgroups(root: Path, version: str) -> None:
         sh("cc", "-shared", "-fPIC", Path(__file__).with_name("v2-only.c"), "-o", f"{root}{V2_SHIM}")
         return
     mount(top, "-t", "tmpfs", "cgroup")
-    for controller in V1_CONTROLLERS:
+    for controller in v1_controllers(options):
         mount(top / controller, "-t", "cgroup", "-o", controller, "cgroup")
 
 
@@ -65,6 +68,7 @@ def make_slurm_conf(root: Path, node: Node, options: argparse.Namespace) -> None
         for i in range(1, options.nodes + 1)
     )
     cgroup = [f"CgroupPlugin=cgroup/{options.cgroup}", f"ConstrainDevices={options.constrain}"]
+    cgroup += ["ConstrainCores=yes"] * options.constrain_cores
     files = {
         "slurm.conf": [*settings, "PartitionName=gpu Nodes=ALL Default=YES State=UP"],
         "gres.conf": node["gres_conf"],

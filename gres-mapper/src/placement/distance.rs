@@ -10,9 +10,13 @@ const DEEPEST: u32 = 16;
 
 /// The place of a NUMA domain in the table of distances.
 fn column(node: &Node, numa: Option<u32>) -> Option<usize> {
-    node.domains
-        .iter()
-        .position(|domain| Some(domain.id) == numa)
+    let id = numa?;
+    // The kernel lists them in order, but a caller need not.
+    let found = node
+        .domains
+        .binary_search_by_key(&id, |domain| domain.id)
+        .ok();
+    found.or_else(|| node.domains.iter().position(|domain| domain.id == id))
 }
 
 fn between_domains(node: &Node, from: usize, to: usize) -> u32 {

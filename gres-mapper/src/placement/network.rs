@@ -24,14 +24,15 @@ pub fn nearest_ports<'a>(node: &'a Node, device: &Locality) -> Vec<&'a Port> {
     ports
 }
 
-/// Slingshot, where there is one. Otherwise the fastest that UCX can drive, and InfiniBand if there is a tie.
+/// Slingshot, where it is up. Otherwise the fastest that UCX can drive, and InfiniBand if there is a tie.
 fn compute_fabric(node: &Node) -> Vec<&Port> {
-    if node.ports.iter().any(|port| port.slingshot) {
-        return node
-            .ports
-            .iter()
-            .filter(|port| port.slingshot && port.active)
-            .collect();
+    let slingshot: Vec<&Port> = node
+        .ports
+        .iter()
+        .filter(|port| port.slingshot && port.active)
+        .collect();
+    if !slingshot.is_empty() {
+        return slingshot;
     }
     let drivable = || node.ports.iter().filter(|port| !port.foreign_transport);
     let infiniband = drivable()
