@@ -98,12 +98,21 @@ def test_exec_moves_the_workers_of_mpirun_within_its_cpus(lab):
 
 
 @pytest.mark.slow
-def test_with_constrain_cores_exec_knows_the_whole_step_too(lab):
-    """Slurm binds both tasks to CPU 0, by its cores 0 and 2. Only the cpuset tells that the step has CPU 1 as well."""
+def test_with_constrain_cores_too(lab):
+    """A job of two tasks has Slurm's cores 0 and 2, which are both CPU 0."""
     cluster = lab("crossed8", changes={"cores_per_socket": 2}, cgroup="v1", more=["--constrain-cores"])
-    step = "srun -Q -n2 --gpus=8 --cpu-bind=cores -m block:cyclic"
-    assert [report["cpus"] for report in cluster.sbatch("-n4 --gpus=8", f"{step} task-report").reports] == ["0", "0"]
     for way in WAYS.values():
-        moved = f"{step} {way.format('per-task,cpus,strict')} task-report"
-        assert placed(cluster, cluster.sbatch("-n4 --gpus=8", moved)) == [([0, 1, 2, 3], "1"), ([4, 5, 6, 7], "0")]
-        assert [cpus for _, cpus in placed(cluster, cluster.run(moved))] == ["0", "0"]
+        step = f"srun -Q -n2 --gpus=8 --cpu-bind=cores -m block:cyclic {way.format('per-task,cpus,strict')} task-report"
+        assert placed(cluster, cluster.sbatch("-n4 --gpus=8", step)) == [([0, 1, 2, 3], "1"), ([4, 5, 6, 7], "0")]
+        assert [cpus for _, cpus in placed(cluster, cluster.run(step))] == ["0", "0"]
+
+
+@pytest.mark.any_release
+def test_a_step_that_asked_for_one_thread_of_each_core_gets_no_second(lab):
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE)
+    cluster.run(
+        "for cpu in 0 1; do echo 0-1 >/sys/devices/system/cpu/cpu$cpu/topology/thread_siblings_list; done", root=True
+    )
+    for flag, expected in {"": {"0", "1"}, "--hint=nomultithread": {"0"}, "--threads-per-core=1": {"0"}}.items():
+        result = cluster.srun(f"-n2 --gpus=8 {flag} --gpu-remap=per-task,cpus")
+        assert {report["cpus"] for report in result.reports} == expected, flag

@@ -330,24 +330,19 @@ fn iwarp_and_efa_cards_are_marked_and_cards_stand_in_pci_order() {
 
 #[test]
 fn the_cpuset_of_either_cgroup_version_and_the_threads_of_its_cores() {
-    let root = tempfile::tempdir().unwrap();
-    for (path, text) in [
-        ("devices/system/cpu/online", "0-7"),
+    let root = machine(&[
+        ("sys/devices/system/cpu/online", "0-7"),
         (
-            "devices/system/cpu/cpu1/topology/thread_siblings_list",
+            "sys/devices/system/cpu/cpu1/topology/thread_siblings_list",
             "1,5",
         ),
         (
-            "devices/system/cpu/cpu2/topology/thread_siblings_list",
+            "sys/devices/system/cpu/cpu2/topology/thread_siblings_list",
             "2,6",
         ),
-        ("fs/cgroup/job/cpuset.cpus.effective", "1-2,5"),
-        ("fs/cgroup/cpuset/job/cpuset.effective_cpus", "3"),
-    ] {
-        let path = root.path().join("sys").join(path);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, text).unwrap();
-    }
+        ("sys/fs/cgroup/job/cpuset.cpus.effective", "1-2,5"),
+        ("sys/fs/cgroup/cpuset/job/cpuset.effective_cpus", "3"),
+    ]);
     let probe = Probe::below(root.path());
     for (cgroups, expected) in [
         ("0::/job/step/task", "1-2,5"),

@@ -218,3 +218,28 @@ fn mig_instances_cannot_keep_by_ranks_promise() {
         "CUDA_VISIBLE_DEVICES=0,MIG-1",
     );
 }
+
+#[test]
+fn the_gpus_that_the_second_of_two_tasks_is_expected_to_use() {
+    let node = Node::uniform(4);
+    for (variables, expected) in [
+        ("", "1"),
+        ("CUDA_VISIBLE_DEVICES=3,2,1,0 GPU_REMAP_DEVICE=2", "1,0"),
+        ("CUDA_VISIBLE_DEVICES=2,3 GPU_REMAP_DEVICE=0", "2,3"),
+        ("CUDA_VISIBLE_DEVICES=2,3", "2,3"),
+        ("CUDA_VISIBLE_DEVICES=1,2,3", "2"),
+        (
+            "CUDA_VISIBLE_DEVICES=1,2,3 SLURMD_TRES_BIND=gres/gpu:closest",
+            "1,2,3",
+        ),
+        ("CUDA_VISIBLE_DEVICES=", ""),
+    ] {
+        let env = env(variables);
+        let own = View::new(&node, Vendor::Nvidia, &node.files(), &env).own_gpus(&env, 1, 2, 4);
+        assert_eq!(
+            gres_mapper::text::listed(own.iter().map(|gpu| gpu.minor)),
+            expected,
+            "{variables}"
+        );
+    }
+}
