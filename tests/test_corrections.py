@@ -55,6 +55,14 @@ def test_the_node_is_reordered_and_its_neighbour_is_not(lab, lines):
     assert names(check(cluster, flags="--node-name n1")) == []
 
 
+@pytest.mark.any_release
+def test_no_lines_where_a_neighbour_shares_some_and_has_others(lab):
+    own = [f"NodeName=n{n} Name=gpu File=/dev/nvidia[4-7]" for n in (1, 2)]
+    cluster = lab("misordered8", nodes=2, changes={"gres_conf": [*own, "Name=gpu File=/dev/nvidia[0-3]"]})
+    report = check(cluster, flags="--node-name n1")
+    assert report["gres_conf"] == [] and "lines of its own" in report["findings"][0]["remedy"]
+
+
 def test_cores_that_are_part_of_a_socket(lab):
     cluster = lab()
     right = cluster.run(f"cat {CONF}").out

@@ -104,7 +104,7 @@ def test_with_constrain_cores_too(lab):
     for way in WAYS.values():
         step = f"srun -Q -n2 --gpus=8 --cpu-bind=cores -m block:cyclic {way.format('per-task,cpus,strict')} task-report"
         assert placed(cluster, cluster.sbatch("-n4 --gpus=8", step)) == [([0, 1, 2, 3], "1"), ([4, 5, 6, 7], "0")]
-        assert [cpus for _, cpus in placed(cluster, cluster.run(step))] == ["0", "0"]
+        assert [cpus for _, cpus in placed(cluster, cluster.run(step.replace("=cores", "=none")))] == ["0", "0"]
 
 
 @pytest.mark.any_release

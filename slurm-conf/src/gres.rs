@@ -80,6 +80,8 @@ pub struct GresConf {
     pub lines: Vec<GresLine>,
     /// The place and the text of the other lines that set `AutoDetect=` for this node by name.
     pub detection_lines: Vec<(String, Source)>,
+    /// The `NodeName=` of each `Name=gpu` line that is not for this node.
+    pub other_nodes: Vec<String>,
 }
 
 impl fmt::Display for Source {
@@ -109,6 +111,7 @@ impl GresConf {
         let mut detect = [None, None];
         let mut count = 0;
         let mut detection_lines = Vec::new();
+        let mut other_nodes = Vec::new();
         syntax::read(file, load, &mut |line| {
             let fields = Fields::of(line)?;
             let nodes = fields.get("NodeName");
@@ -116,6 +119,12 @@ impl GresConf {
                 .map_or(Ok(true), |nodes| hostlist::matches(nodes, node))
                 .map_err(|error| line.error(error))?
             {
+                if fields
+                    .get("Name")
+                    .is_some_and(|name| name.eq_ignore_ascii_case("gpu"))
+                {
+                    other_nodes.extend(nodes.map(str::to_owned));
+                }
                 return Ok(());
             }
             let scope = usize::from(nodes.is_some());
@@ -154,6 +163,7 @@ impl GresConf {
             auto_detect: detect[1].or(detect[0]).unwrap_or_default(),
             lines: lines.concat(),
             detection_lines,
+            other_nodes,
         })
     }
 

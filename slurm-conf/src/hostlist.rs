@@ -151,6 +151,15 @@ fn item_matches(parts: &[Part], name: &str) -> bool {
     rests.contains(&"")
 }
 
+/// Whether two lists have a name in common. One of them must be short enough to expand.
+pub fn overlap(a: &str, b: &str) -> Result<bool, Error> {
+    let (names, list) = match expand(a) {
+        Ok(names) => (names, b),
+        Err(_) => (expand(b)?, a),
+    };
+    Ok(names.iter().any(|name| matches(list, name) == Ok(true)))
+}
+
 /// The list without `name`; empty if that leaves none.
 pub fn without(list: &str, name: &str) -> Result<String, Error> {
     let mut items = Vec::new();

@@ -15,7 +15,7 @@ mod syntax;
 
 pub use first_node::first_node;
 pub use gres::{AutoDetect, GresConf, GresLine, Source};
-pub use hostlist::{expand, first, matches, without};
+pub use hostlist::{expand, first, matches, overlap, without};
 pub use order::{Detected, Managed, managed_gpus};
 pub use plugstack::{PlugstackLine, plugstack_lines};
 pub use slurm::{SlurmConf, constrains_devices};

@@ -31,6 +31,11 @@ pub struct SlurmConf {
 }
 
 impl SlurmConf {
+    /// How many GPUs the node's `Gres=` counts.
+    pub fn gpu_count(&self) -> usize {
+        self.gpus.iter().flatten().map(|(_, count)| count).sum()
+    }
+
     /// Reads `file` for the node called `node`.
     pub fn read(file: &str, node: &str, load: Load<'_>) -> Result<Self, Error> {
         let mut conf = Self::default();

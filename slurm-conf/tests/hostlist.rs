@@ -84,3 +84,11 @@ fn a_list_without_one_name() {
         assert_eq!(slurm_conf::without(list, name).unwrap(), expected);
     }
 }
+
+#[test]
+fn whether_two_lists_overlap() {
+    let overlap = |a, b| slurm_conf::overlap(a, b).ok();
+    assert_eq!(overlap("n[1-4]", "n[5-9],m4"), Some(false));
+    assert_eq!(overlap("n[1-99999]", "m1,n77777"), Some(true));
+    assert_eq!(overlap("n[1-99999]", "m[1-99999]"), None);
+}

@@ -1,8 +1,8 @@
 //! Lines for `gres.conf` that put this node right, and leave every other node as it is.
 
-use gres_mapper::{Error, Vendor};
+use gres_mapper::{Error, ErrorKind, Vendor};
 use node_probe::SlurmFiles;
-use slurm_conf::{Source, without};
+use slurm_conf::{Source, overlap, without};
 
 use super::gres::Entry;
 
@@ -41,9 +41,18 @@ pub(super) fn lines(
 
     let all_nodes = files.slurm.gpu_nodes.join(",");
     let mut for_others = Vec::new();
-    for (_, source) in &old {
+    for (place, source) in &old {
         let others = without(source.nodes.as_ref().unwrap_or(&all_nodes), &files.node)?;
         if !others.is_empty() {
+            // Its copy would move past that node's other lines, and so reorder its GPUs.
+            if gres
+                .other_nodes
+                .iter()
+                .any(|nodes| overlap(nodes, &others) != Ok(false))
+            {
+                let cause = format!("{place} also serves nodes that may have further lines");
+                return Err(Error::new(ErrorKind::Ambiguous, cause));
+            }
             for_others.push(Source {
                 nodes: Some(others),
                 ..(*source).clone()

@@ -24,13 +24,7 @@ pub(super) fn check(probe: &Probe, node: &Node, files: &SlurmFiles, report: &mut
             "bring the GPU back, or correct File= (for AMD and Intel, name /dev/dri/renderD*) and Gres= in slurm.conf",
         ));
     }
-    let declared: usize = files
-        .slurm
-        .gpus
-        .iter()
-        .flatten()
-        .map(|(_, count)| count)
-        .sum();
+    let declared = files.slurm.gpu_count();
     if declared > node.gres.len() {
         let evidence = format!(
             "slurm.conf counts {declared} GPUs, but only {} have a device file",

@@ -92,7 +92,9 @@ pub(super) fn check(probe: &Probe, node: &Node, files: &SlurmFiles, report: &mut
                 with_order_of_types(files, &entries)
             }
             Err(error) => {
-                format!("give this node lines of its own in gres.conf, and check again ({error})")
+                format!(
+                    "give this node lines of its own in gres.conf, keeping the others' order, and check again ({error})"
+                )
             }
         },
     };
@@ -160,13 +162,7 @@ fn obstacle(
     entries: &[Entry],
     is_misordered: bool,
 ) -> Option<&'static str> {
-    let declared: usize = files
-        .slurm
-        .gpus
-        .iter()
-        .flatten()
-        .map(|(_, count)| count)
-        .sum();
+    let declared = files.slurm.gpu_count();
     let runs = runs_of_types(entries);
     let take_turns =
         (0..runs.len()).any(|at| runs[..at].iter().any(|(kind, _)| *kind == runs[at].0));
