@@ -1,17 +1,17 @@
 //! Reads the Slurm release and constants from `slurm/*.h`, or says in one sentence why it cannot.
 //! Decides whether the plugin may use that release's private interfaces.
 
+mod slurm_source;
+
 use std::path::Path;
-use std::process::Command;
 use std::{env, fs, panic};
 
 const OLDEST: u32 = (23 << 16) | (11 << 8);
 const REMEDY: &str = "install Slurm's development package, or set BINDGEN_EXTRA_CLANG_ARGS=-IDIR where DIR holds slurm/spank.h";
 
 const NEWEST_CHECKED: (u32, u32) = include!("../gres-mapper/src/slurm/newest_checked.in");
-const DECLARATIONS: &str = "src/ffi/private.c";
-const LOST: &str = "The plugin is built without Slurm's private interfaces: by-rank and per-task then need \
-    --gpu-bind=none beside --gpus-per-task, and cpus moves no task (see Upgrading in docs/site.md)";
+const LOST: &str = "The plugin is built without Slurm's private interfaces: by-rank and per-task then lift \
+    no binding, and cpus moves no task (see Upgrading in docs/site.md)";
 
 fn release(version: u32) -> (u32, u32) {
     (version >> 16, (version >> 8) & 0xff)
@@ -58,33 +58,9 @@ fn bindings() -> Result<(String, u32), String> {
     Ok((text, version))
 }
 
-/// The compiler's first complaint about our declarations, given the configured source `tree`.
-fn misfit(tree: &Path, version: u32) -> Result<Option<String>, String> {
-    if !tree.join("config.h").exists() {
-        return Err(format!(
-            "SLURM_SOURCE={} has no config.h; name a source tree of Slurm, and run ./configure in it first",
-            tree.display()
-        ));
-    }
-    let mut compiler = Command::new(env::var_os("CC").unwrap_or("cc".into()));
-    compiler
-        .args(["-fsyntax-only", "-w", DECLARATIONS, "-I"])
-        .arg(tree);
-    compiler
-        .arg(format!("-DBUILT_FOR={version}"))
-        .env("LC_ALL", "C");
-    let answer = compiler
-        .output()
-        .map_err(|error| format!("SLURM_SOURCE needs a C compiler: {error}; set CC"))?;
-    let errors = String::from_utf8_lossy(&answer.stderr);
-    let first = errors.lines().find_map(|line| line.split_once("error: "));
-    let complaint = first.map_or("the compiler failed", |(_, complaint)| complaint);
-    Ok((!answer.status.success()).then(|| complaint.to_owned()))
-}
-
 fn may_use_private_interfaces(version: u32) -> Result<bool, String> {
     let (major, minor) = release(version);
-    let Some(tree) = env::var_os("SLURM_SOURCE").filter(|tree| !tree.is_empty()) else {
+    let Some(tree) = slurm_source::tree() else {
         let is_known = (major, minor) <= NEWEST_CHECKED;
         if !is_known {
             println!(
@@ -94,10 +70,7 @@ fn may_use_private_interfaces(version: u32) -> Result<bool, String> {
         }
         return Ok(is_known);
     };
-    let tree = Path::new(&tree);
-    println!("cargo::rerun-if-changed={DECLARATIONS}");
-    println!("cargo::rerun-if-changed={}", tree.display());
-    let misfit = misfit(tree, version)?;
+    let misfit = slurm_source::misfit(&tree, version)?;
     if let Some(complaint) = &misfit {
         println!(
             "cargo::warning={} differs from what the plugin expects of Slurm {major}.{minor:02} ({complaint}). {LOST}",
@@ -115,7 +88,6 @@ fn generated() -> Result<String, String> {
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-env-changed=BINDGEN_EXTRA_CLANG_ARGS");
-    println!("cargo::rerun-if-env-changed=SLURM_SOURCE");
     // With the unwinder built in, no step has to load libgcc_s.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     match generated() {

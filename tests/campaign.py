@@ -12,7 +12,14 @@ from collections import Counter, defaultdict
 from cluster import LAB
 from products import Build
 
-WAYS = ["", "--default=repair", "--exec", "--default=per-task"]
+WAYS = ["", "--default=repair", "--exec", "--default=auto"]
+# Where srun has another plugstack.conf than the nodes.
+UNEQUAL = [
+    "--default=auto --login=",
+    "--default=repair --login=default=auto",
+    "--default=auto --login=none",
+    "--bare-nodes",
+]
 # Release, cgroup version, ConstrainDevices and nodes for each job. Their number shares no factor with that of the ways.
 SITES = [
     ("24.11", "v2", "yes", 1),
@@ -31,13 +38,16 @@ def settings():
     nodes = sorted(path.stem for path in (LAB / "nodes").glob("*.json"))
     for (node, way), site in zip(itertools.product(nodes, WAYS), itertools.cycle(SITES)):
         release, cgroup, constrain, count = site
+        # NVML makes Slurm name MIG instances by their indices. Only from 26.05 can fake_gpus.conf do the same.
+        release = "26.05" if node == "mig6" else release
         topology = " --topology" * (release == "26.05" and count > 1)
         constrain = constrain if node in NUMBERED_RIGHT else "yes"
         yield release, f"--node={node} --cgroup={cgroup} --constrain={constrain} --nodes={count} {way}{topology}"
-    for release, way in itertools.product(("24.11", "26.05"), [*WAYS, "--default=by-rank,nic"]):
+    for release, way in itertools.product(("24.11", "26.05"), [*WAYS, "--default=auto,cpus,nic"]):
         yield release, f"--node=crossed8 --constrain=no --nodes={1 + (release == '26.05')} {way}"
-    yield "24.11", "--node=reversed8 --default=by-rank,local-rank"
-    yield "26.05", "--node=reversed8 --nodes=2 --topology --default=by-rank,cpus,torch"
+    for release, constrain in (("24.11", "yes"), ("26.05", "no")):
+        for unequal in UNEQUAL:
+            yield release, f"--node=reversed8 --nodes=2 --constrain={constrain} {unequal}"
     yield "24.11", "--node=crossed8 --cgroup=v1 --constrain=no"
 
 
@@ -51,7 +61,7 @@ def main(jobs="56", seed="1", folder=None):
             [LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False
         )
         print(f"differential {words}\n{run.stdout}", flush=True)
-        way = next((word for word in words.split() if word.startswith(("--default", "--exec"))), "the flag")
+        way = next((word for word in words.split() if word.startswith(("--default", "--exec", "--bare"))), "the flag")
         totals[way].update(json.loads(run.stdout.splitlines()[-1]))
     for way, total in totals.items():
         print(way, *(f"{count:6}  {name}" for name, count in total.most_common()), sep="\n")

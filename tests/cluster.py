@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import runtimes
 from judge import load_node, parse_reports
+from products import TARGET, compile_c
+from roots import headers
 
 LAB = Path(__file__).with_name("lab")
 PLUGIN = "/opt/gpu_remap.so"
@@ -36,6 +38,14 @@ def listed(numbers):
 
 def installed(build, library):
     return f"{library}:{PLUGIN}", f"{build.command}:/usr/local/bin/gpu-remap"
+
+
+def after_plugin(build, source, arguments=""):
+    """The options of a Cluster in which the plugin with this C `source`, below tests/, runs before ours."""
+    text = (LAB.parent / source).read_text()
+    other = compile_c(text, TARGET / "other.so", "-shared", "-fPIC", f"-I{headers(build.release)}")
+    ours = f"--plugstack=optional {PLUGIN} {arguments}"
+    return {"plugstack": "required /opt/other.so", "more": [ours], "copy": [f"{other}:/opt/other.so"]}
 
 
 @dataclass
@@ -98,7 +108,10 @@ class Cluster:
         return result
 
     def write(self, path, text, mode="755"):
-        self.run(f"cat >{path} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\nchmod {mode} {path}", root=True)
+        self.run(
+            f"mkdir -p $(dirname {path}); cat >{path} <<'END_OF_FILE'\n{text}\nEND_OF_FILE\nchmod {mode} {path}",
+            root=True,
+        )
 
     def leave_free(self, indices):
         self.run(f"leave-free {listed(indices)}")
@@ -116,11 +129,11 @@ class Cluster:
         assert not any(errors.endswith("failed\n") for errors in parts[1::2]), parts[1::2]
         return [Result(0, out, err) for out, err in zip(parts[::2], parts[1::2])]
 
-    def sbatch(self, flags, script, check=True):
+    def sbatch(self, flags, script, check=True, before=""):
         """Runs a batch job to its end. `sbatch --wait` would poll only every few seconds."""
         self.write("/tmp/job", f"#!/bin/bash\n{script}")
         return self.run(
-            f"rm -f job.out job.err; id=$(sbatch --parsable --open-mode=append -o job.out -e job.err {flags} job) || exit\n"
+            f"{before}\nrm -f job.out job.err; id=$(sbatch --parsable --open-mode=append -o job.out -e job.err {flags} job) || exit\n"
             'while [[ -n $(squeue -h -j "$id") ]]; do sleep 0.05; done; cat job.out; cat job.err >&2',
             check=check,
         )

@@ -53,7 +53,7 @@ def test_an_audited_step_has_the_environment_of_stock_slurm(lab):
 
     stock = environments(lab(plugin=None))
     assert len(stock) > 700
-    assert environments(lab(plugin="default=audit,strict,verbose,torch")) == stock
+    assert environments(lab(plugin="default=audit,strict,verbose,nic")) == stock
 
 
 def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_line(lab):
@@ -72,14 +72,15 @@ def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_li
 
 
 def test_the_variable_stands_between_the_flag_and_the_default(lab):
-    cluster = lab(plugin="default=by-rank")
+    cluster = lab(plugin="default=auto")
     cluster.leave_free(HELD)
     job, each = "-n4 --gpus-per-task=1 --cpu-bind=none", [[gpu] for gpu in HELD]
     for words, flags, expected in [
         ("per-task", "", each),
         ("per-task", "--export=NONE", each),
         ("off", "--gpu-bind=none", [BROKEN] * 4),
-        ("", "", [HELD] * 4),
+        ("", "", each),
+        ("by-rank", "", [HELD] * 4),
         ("wrong", "--gpu-remap=per-task", each),
     ]:
         result = cluster.run(f"SLURM_GPU_REMAP={words} srun -Q {job} {flags} /usr/bin/task-report")

@@ -133,3 +133,45 @@ def test_it_says_one_cause_once_and_vouches_only_for_what_it_read(lab):
     cluster.run("cp whole /etc/slurm/slurm.conf", root=True)
     cluster.write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-7] Cores=0-11")
     assert cluster.run("gpu-remap check", check=False).out.count("remedy:") == 1
+
+
+@pytest.mark.any_release
+def test_it_names_the_cause_in_a_file_that_slurm_refuses_and_json_stays_json(lab):
+    cluster = lab()
+    cluster.run("cp -r /etc/slurm whole", root=True)
+    for change, cause in {
+        r"sed -i '1s/^/\xef\xbb\xbf/' gres.conf": "gres.conf:1: Slurm cannot use this line, which has a byte-order",
+        r"sed -i '2s/^/\xc2\xa0/' cgroup.conf": "cgroup.conf:2: Slurm cannot use this line, which has a non-breaking",
+        r"printf '\xef\xbb\xbf# ours\n' >more; echo Include /etc/slurm/more >>slurm.conf": "more:1: Slurm cannot",
+        "echo AutoDetect=nvml >gres.conf": "has no gpu_nvml.so",
+        "sed -i 's/Name=gpu/& Type=a6000/' gres.conf; sed -i s/gpu:8/gpu:rtx6000:8/ slurm.conf": "of type rtx6000",
+        "echo Nmae=gpu >gres.conf": "unknown key 'Nmae'",
+    }.items():
+        cluster.run(f"cd /etc/slurm; {change}", root=True)
+        report = check(cluster, flags="--node-name n1")
+        cluster.run("cp whole/* /etc/slurm 2>/dev/null; true", root=True)
+        assert any(cause in finding["evidence"] for finding in report["findings"]), change
+        assert set(names(report)) <= {"file-refused", "gres-refused", "unreadable", "plugin-version"}
+
+
+@pytest.mark.any_release
+def test_a_finding_whose_remedy_was_followed_is_gone(lab):
+    cluster = lab("display5")
+    assert "default=repair" in check(cluster)["findings"][0]["remedy"]
+    cluster.run("mkdir -p /etc/slurm/plugstack.conf.d; rm /etc/slurm/plugstack.conf", root=True)
+    cluster.write("/etc/slurm/plugstack.conf.d/zz-gpu-remap.conf", f"optional {PLUGIN} default=repair", mode="644")
+    (inert,) = (finding for finding in check(cluster)["findings"] if finding["check"] == "plugstack")
+    cluster.run(inert["remedy"], root=True)
+    assert check(cluster)["findings"] == [] and cluster.uses(cluster.srun("--gpus=1 --gpu-remap")) == [[0]]
+
+
+@pytest.mark.any_release
+def test_huge_inputs_are_matched_or_refused_in_little_memory(lab):
+    cluster = lab()
+    lines = "for i in {1..10000}; do echo NodeName=a$i-[1-1000] NodeHostname=b$i-[1-1000]; done >>big/slurm.conf"
+    cluster.run(f"cp -r /etc/slurm big; {lines}")
+    report = check(cluster, "ulimit -v 300000; SLURM_CONF=big/slurm.conf")
+    assert set(names(report)) <= {"plugin-version"}
+    long_uuid = "(printf 's/GPU-/GPU-'; head -c 3000000 /dev/zero | tr '\\0' a; echo /) >edit; gpu-remap snapshot | sed '0,/GPU-/!s/GPU-/gpu-/' | sed -f edit"
+    refused = cluster.run(f"{long_uuid} | (ulimit -v 300000; gpu-remap explain --snapshot - -n4096)", check=False)
+    assert refused.code == 2 and "UUID of over 256 bytes" in refused.err

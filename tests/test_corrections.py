@@ -118,10 +118,7 @@ def test_it_flags_a_node_on_which_nothing_can_be_mapped(lab):
 
     cluster = lab(plugin="gres_conf=/tmp/other.conf")
     cluster.write("/tmp/other.conf", "Name=gpu File=/dev/nvidia[0-7]")
-    (finding,), warning = said(cluster)
-    assert "stops every mapping" in finding["evidence"] and "not remapped" in warning
-    cluster.run(f"cp {CONF} /tmp/other.conf", root=True)
-    assert said(cluster) == ([], "")
+    assert said(cluster) == ([], ""), "slurmd's own list is at hand"
 
     caps = [(gpu["minor"], one["caps"]) for gpu in load_node("mig6")["gpus"] for one in gpu["instances"]]
     lines = [f"Name=gpu MultipleFiles=/dev/nvidia{gpu},/dev/nvidia-caps/nvidia-cap[{a},{b}]" for gpu, (a, b) in caps]

@@ -50,8 +50,7 @@ def test_never_a_cpu_of_another_job_or_step(lab):
     assert cluster.run("cat held").reports[0]["cpus"] == "0"
     for result in (beside_a_step, beside_a_job):
         assert [report["cpus"] for report in result.reports] == ["1"] * 4
-        of_tasks = [line for line in result.messages if line.startswith("gpu-remap: task ")]
-        assert sum("Slurm gave the step no core near the GPU" in line for line in of_tasks) == 2
+        assert result.err.count("for far tasks: Slurm gave the step no core near the GPU") == 2
 
 
 @pytest.mark.any_release
@@ -117,3 +116,20 @@ def test_a_step_that_asked_for_one_thread_of_each_core_gets_no_second(lab):
     for flag, expected in {"": {"0", "1"}, "--hint=nomultithread": {"0"}, "--threads-per-core=1": {"0"}}.items():
         result = cluster.srun(f"-n2 --gpus=8 {flag} --gpu-remap=per-task,cpus")
         assert {report["cpus"] for report in result.reports} == expected, flag
+
+
+@pytest.mark.any_release
+def test_launchers_on_different_gpus_get_different_cpus_and_a_lone_task_moves(lab):
+    cluster = lab("crossed8", changes=TRUE_TO_SIZE | {"distances": [[10, 20], [20, 10]]})
+    worker = "LOCAL_WORLD_SIZE=2 gpu-remap exec --remap per-task,cpus,strict -- task-report"
+    script = f"for list in 0,1 6,7; do for i in 0 1; do CUDA_VISIBLE_DEVICES=$list LOCAL_RANK=$i {worker}; done; done"
+    assert placed(cluster, cluster.sbatch("--exclusive --gpus=8", script)) == [
+        ([0], "1"),
+        ([1], "1"),
+        ([6], "0"),
+        ([7], "0"),
+    ]
+    for way in WAYS.values():
+        step = f"srun -n1 --gpus=1 --gres-flags=disable-binding {way.format('per-task,cpus')} task-report MV2_ENABLE_AFFINITY"
+        result = cluster.sbatch("--exclusive --gpus=8", step)
+        assert placed(cluster, result) == [([0], "1")] and result.reports[0]["MV2_ENABLE_AFFINITY"] == "0"

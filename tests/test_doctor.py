@@ -52,15 +52,14 @@ def folder(as_root, tmp_path_factory):
 
 def test_a_healthy_job_prints_one_line(lab):
     cluster = lab(nodes=2)
-    assert (
-        len(cluster.run("srun -N2 --ntasks-per-node=4 --gpus-per-node=4 gpu-remap doctor -- true").out.splitlines())
-        == 1
-    )
+    out = cluster.run("srun -N2 --ntasks-per-node=4 --gpus-per-node=4 gpu-remap doctor -- true").out
+    (line,) = (line for line in out.splitlines() if not line.startswith("note ("))
+    assert line.startswith("no finding in the GPUs, processes") and "its own step" in line
 
 
 def test_gpu_visibility(scattered):
     hidden = scattered.run(f"srun {REPORTED.removeprefix('-K')} gpu-remap doctor", check=False)
-    assert hidden.out.count("allocated but hidden") == 1 and "(n1, tasks 0,1,2,3)" in hidden.out
+    assert hidden.out.count("allocated but hidden") == 1 and "(n1, tasks 0-3)" in hidden.out
     assert findings(scattered, "", f"{REPORTED} --gpu-remap") == []
     for flags, program, evidence in [
         ("-n4 --gpus-per-task=1", "", "breaks NCCL"),

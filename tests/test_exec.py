@@ -70,13 +70,16 @@ def test_under_torchrun_and_on_a_workstation(scattered):
     ]
 
 
-def test_what_it_cannot_know_it_leaves_alone(lab):
-    cluster = lab("crossed8", plugin=None, constrain="no")
-    cluster.leave_free([1, 5])
-    flags = "-n2 --gpus-per-task=1"
-    result = cluster.run(f"srun {flags} gpu-remap exec --remap by-rank task-report")
-    assert result.reports == cluster.srun(flags).reports
-    assert len(result.messages) == 1 and "add --gpu-bind=none" in result.err
+def test_bound_tasks_are_placed_on_an_unconstrained_node_and_keep_their_gpu_on_a_constrained_one(lab):
+    step = (
+        "srun -Q -n2 --gpus-per-task=1 --cpu-bind=none gpu-remap exec --remap by-rank,torch task-report RANK LOCAL_RANK"
+    )
+    for constrain, gpus, local_ranks, warnings in [("no", [[1, 5]] * 2, "01", 0), ("yes", [[1], [5]], "00", 1)]:
+        cluster = lab("crossed8", plugin=None, constrain=constrain)
+        cluster.leave_free([1, 5])
+        result = cluster.run(step)
+        assert sorted(cluster.uses(result)) == gpus and len(result.messages) == warnings
+        assert [(one["RANK"], one["LOCAL_RANK"]) for one in result.reports] == list(zip("01", local_ranks))
 
 
 def test_it_does_not_take_another_components_gpus_for_the_steps(lab):
@@ -87,18 +90,43 @@ def test_it_does_not_take_another_components_gpus_for_the_steps(lab):
     assert sorted(cluster.uses(cluster.sbatch(job, step))) == [[5], [6]]
 
 
-@pytest.mark.parametrize("cgroup", [slow("v1"), "v2"])
-def test_on_an_unconstrained_node_it_asks_the_batch_script_for_the_jobs_gpus(lab, cgroup):
-    cluster = lab("crossed8", plugin=None, constrain="no", cgroup=cgroup)
-    sharing = (
-        "SLURM_JOB_GPUS=0,1,2,3 srun -n4 --gpus-per-task=1 --gres-flags=allow-task-sharing gpu-remap exec task-report"
-    )
-    cluster.leave_free([4, 5, 6, 7])
-    result = cluster.sbatch("-n4 --gpus=4", sharing)
-    assert sorted(cluster.uses(result)) == [[4], [5], [6], [7]] and result.err == ""
+def spy_on_slurms_commands(cluster):
+    for name in ("scontrol", "sattach"):
+        cluster.write(f"/usr/local/bin/{name}", f'#!/bin/sh\necho {name} >>/tmp/asked; exec /usr/bin/{name} "$@"')
+    return lambda: cluster.run("touch asked; cat asked; rm asked").out.split()
+
+
+def test_one_task_asks_slurm_for_the_gpus_that_its_variables_do_not_tell(lab):
+    cluster = lab("crossed8", plugin=None, constrain="no")
+    asked = spy_on_slurms_commands(cluster)
+    sharing = "-n4 --gpus-per-task=1 --gres-flags=allow-task-sharing"
+    for held in ([4, 5, 6, 7], HELD):
+        cluster.leave_free(held)
+        asked()
+        for result in (
+            cluster.sbatch("-n4 --gpus=4", f"SLURM_JOB_GPUS=0,1,2,3 srun {sharing} gpu-remap exec task-report"),
+            cluster.srun(f"{sharing} --gpu-bind=none gpu-remap exec --remap per-task --"),
+        ):
+            assert sorted(cluster.uses(result)) == [[gpu] for gpu in held] and result.err == ""
+        assert asked() in (["scontrol"], ["scontrol"] * 2)
+    cluster.srun("-n4 --gpus=4 gpu-remap exec --remap per-task,torch --")
+    assert asked() == []
+
+    cluster.write("/usr/local/bin/scontrol", "#!/bin/sh\nexit 1")
+    blind = cluster.srun(f"{sharing} gpu-remap exec --remap per-task --")
+    assert cluster.uses(blind) == cluster.uses(cluster.srun(sharing)) and "scontrol does not answer" in blind.err
+    assert cluster.srun(f"{sharing} gpu-remap exec --remap strict --", check=False).reports == []
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("constrain", ["yes", "no"])
+def test_a_list_that_names_a_gpu_beyond_the_tasks_is_an_error(lab, constrain):
+    cluster = lab("crossed8", plugin=None, constrain=constrain)
     cluster.leave_free(HELD)
-    result = cluster.sbatch("-n4 --gpus=4", sharing)
-    assert sorted(cluster.uses(result)) == [[0], [1], [2], [3]] and len(result.messages) == 1
+    for typed in ("4,5", "1,6", "GPU-ffffffff"):
+        line = f"CUDA_VISIBLE_DEVICES={typed} gpu-remap exec -- task-report"
+        for result in (cluster.sbatch("--gpus=4", line), cluster.run(f"srun --gpus=4 env {line}", check=False)):
+            assert result.reports == [] and f"CUDA_VISIBLE_DEVICES={typed}" in result.messages[0]
 
 
 def test_two_launchers_each_share_out_their_own_gpus(scattered):
@@ -108,9 +136,10 @@ def test_two_launchers_each_share_out_their_own_gpus(scattered):
 
 
 def test_a_warning_appears_once_even_if_rank_0_has_none(scattered):
-    doubt = "((SLURM_LOCALID == 0)) || export SLURM_CONF=/absent; gpu-remap exec -- true"
+    scattered.run("cp -r /etc/slurm broken; echo Fiel=1 >broken/gres.conf")
+    doubt = "((SLURM_LOCALID == 0)) || export SLURM_CONF=/tmp/broken/slurm.conf; gpu-remap exec -- true"
     (message,) = scattered.run(f"srun -n3 --gpus=2 bash -c '{doubt}'").messages
-    assert "/absent" in message
+    assert "/tmp/broken/gres.conf" in message
 
 
 @pytest.mark.any_release
@@ -142,4 +171,4 @@ def test_a_script_that_chose_among_its_gpus_keeps_its_choice_and_is_healthy(lab,
     results = [cluster.sbatch(f"--gpus=3 {flag}", script) for flag in ("", "--gpu-remap")]
     for result in [*results, cluster.run(f"srun --gpus=3 bash -c '{script}'")]:
         before, after = cluster.uses(result)
-        assert before == after and 0 < len(after) < 3 and not result.messages and "healthy" in result.out
+        assert before == after and 0 < len(after) < 3 and not result.messages and "no finding" in result.out

@@ -1,4 +1,4 @@
-"""Whatever breaks, Slurm's environment stays whole, the user is told once, and the node takes jobs afterwards."""
+"""Whatever breaks, tasks get what needs no facts about the node, the user is told once, and the node takes jobs afterwards."""
 
 import pytest
 from cluster import PLUGIN, REPORTED, slow
@@ -9,9 +9,11 @@ INFORMATION = "/proc/driver/nvidia/gpus/0000:47:00.0/information"
 GRES_CONF = "/srv/gres.conf"
 
 
-def assert_left_whole(cluster, cause):
-    stock, asked = cluster.srun(REPORTED), cluster.srun(f"{REPORTED} --gpu-remap=by-rank,nic")
-    assert asked.reports == stock.reports and len(stock.reports) == 4
+def assert_has_the_steps_list(cluster, cause):
+    asked = cluster.srun(f"{REPORTED} --gpu-remap=by-rank,torch,nic", "RANK")
+    assert [(one["CUDA_VISIBLE_DEVICES"], one["RANK"]) for one in asked.reports] == [
+        ("0,1,2,3", rank) for rank in "0123"
+    ]
     assert len(asked.messages) == 1 and cause in asked.messages[0]
     # The plugin is `optional` here, so an error from a hook would be ignored.
     strict = cluster.srun(f"{JOB} --gpu-remap=strict", check=False)
@@ -19,7 +21,7 @@ def assert_left_whole(cluster, cause):
 
 
 def test_a_bad_gres_conf(lab):
-    cluster = lab(plugin=f"gres_conf={GRES_CONF}")
+    cluster = lab(plugin=f"private=off gres_conf={GRES_CONF}")
     cluster.leave_free(HELD)
     for damage, cause in {
         "true": "No such file",
@@ -30,10 +32,9 @@ def test_a_bad_gres_conf(lab):
         f"printf '# one\\nName=gpu Fiel=/dev/nvidia0' >{GRES_CONF}": f"{GRES_CONF}:2: unknown key 'Fiel'",
         f"echo 'Include {GRES_CONF}' >{GRES_CONF}": "loops",
         f"echo 'NodeName=n[0-99999999999] Name=gpu File=/dev/nvidia[0-99999999999]' >{GRES_CONF}": "over 1024 files",
-        f"echo 'Name=gpu File=/dev/nvidia[0-7]' >{GRES_CONF}": "does not list the GPUs as slurmd does",
     }.items():
         cluster.run(f"rm -f {GRES_CONF}; {damage}", root=True)
-        assert_left_whole(cluster, cause)
+        assert_has_the_steps_list(cluster, cause)
     cluster.run(f"cp /etc/slurm/gres.conf {GRES_CONF}", root=True)
     assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap=strict")) == [HELD] * 4
 
@@ -47,7 +48,7 @@ def test_a_gres_conf_edited_since_slurmd_read_it_is_caught_by_the_cgroup(lab):
     cluster = lab(plugin="private=off")
     cluster.leave_free(HELD)
     cluster.write("/etc/slurm/gres.conf", "Name=gpu File=/dev/nvidia[0-7]")
-    assert_left_whole(cluster, "gpu-remap check")
+    assert_has_the_steps_list(cluster, "gpu-remap check")
 
 
 @pytest.mark.parametrize(
@@ -65,12 +66,11 @@ def test_a_bad_driver_file_or_a_device_gone(lab, damage, cause):
     cluster = lab()
     cluster.leave_free(HELD)
     cluster.run(damage, root=True)
-    assert_left_whole(cluster, cause)
+    assert_has_the_steps_list(cluster, cause)
     assert len(cluster.sbatch(f"{JOB} --gpu-remap=strict", "task-report").reports) == 0
     assert len(cluster.sbatch(f"{JOB} --gpu-remap", "task-report").reports) == 1
 
 
-@pytest.mark.slow
 def test_a_lifted_binding_is_made_good_when_the_node_cannot_map(scattered):
     scattered.run(f"rm {INFORMATION}", root=True)
     result = scattered.srun("-n4 --gpus-per-task=1 --gpu-remap=per-task")
@@ -103,7 +103,7 @@ FORGERIES = [
     "SLURM_STEP_GPUS=0-99999999999 SLURM_JOB_GPUS=x",
     "SLURMD_TRES_BIND=gres/gpu:map_gpu:0 SLURM_GPUS_ON_NODE=8 SLURM_SHARDS_ON_NODE=1",
     "SLURM_LOCALID=7 SLURM_PROCID=9 SLURMD_NODENAME=../../etc",
-    "SLURM_GPU_REMAP_LAUNCH=sharing,launcher,lifted",
+    "SLURM_GPU_REMAP_LAUNCH=sharing,launcher _SLURM_SPANK_OPTION_gpu_remap_launch=sharing,launcher",
     "GPU_REMAP_STATE=per-task/0,4/0/0//n1.1.0.0 GPU_REMAP_DEVICE=6 GPU_REMAP_UUIDS=GPU-0 GPU_REMAP_PCI_IDS=x",
     "CUDA_VISIBLE_DEVICES=0,4,5,6 ROCR_VISIBLE_DEVICES=0",
     "_SLURM_SPANK_OPTION_gpu_remap_gpu_remap=uuid SLURM_SPANK__SLURM_SPANK_OPTION_gpu_remap_gpu_remap=by-rank",
@@ -111,7 +111,6 @@ FORGERIES = [
 
 
 @pytest.mark.parametrize("constrain", ["yes", "no"])
-@pytest.mark.slow
 def test_forged_variables_win_no_other_gpu(lab, constrain):
     cluster = lab("crossed8", constrain=constrain)
     cluster.leave_free(HELD)
@@ -139,14 +138,15 @@ def test_a_nodes_tasks_are_mapped_all_or_none(lab, build):
     cluster = lab("mig6")
     cluster.leave_free([2, 3, 4, 5])
     for way in ["--gpu-remap=torch,nic", "gpu-remap exec --remap torch,nic --"] * 2:
-        result = cluster.srun(f"-n2 --gpus-per-task=2 --gres-flags=allow-task-sharing {way}", "RANK")
+        result = cluster.srun(f"-n2 --gpus-per-task=2 --gres-flags=allow-task-sharing {way}", "RANK GPU_REMAP_PCI_IDS")
         is_mapped = build.release >= "26.05"
-        assert ["RANK" in report for report in result.reports] == [is_mapped] * 2
+        assert [report["RANK"] for report in result.reports] == ["0", "1"]
+        assert ["GPU_REMAP_PCI_IDS" in report for report in result.reports] == [is_mapped] * 2
         (message,) = result.messages
         assert ("no active port" if is_mapped else "not remapped") in message
 
 
-@pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", slow("SLURM_JOB_GPUS=0,4")])
+@pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", "SLURM_JOB_GPUS=0,4"])
 def test_a_step_without_gpus_cannot_name_some(lab, forged):
     cluster = lab("crossed8", constrain="no")
     for result in (
@@ -159,10 +159,9 @@ def test_a_step_without_gpus_cannot_name_some(lab, forged):
 def test_a_forged_option_is_refused(lab):
     cluster = lab(plugstack=f"required {PLUGIN}")
     forged = "SLURM_SPANK__SLURM_SPANK_OPTION_gpu_remap_gpu_remap=$'\\e[2J\\xff'"
-    for script in (f"{forged} srun --gpus=1 true", f"salloc -Q --gpus=1 env {forged} srun true"):
-        result = cluster.run(script, check=False)
-        assert result.code != 0 and r"unknown word '\u{1b}[2J" in result.messages[0]
-    assert len(cluster.srun("--gpus=1").reports) == 1
+    result = cluster.run(f"salloc -Q --gpus=1 env {forged} srun true", check=False)
+    assert result.code != 0 and r"unknown word '\u{1b}[2J" in result.messages[0]
+    assert cluster.run(f"{forged} srun -Q --gpus=1 true").err == "", "a new job takes no flag from another"
 
 
 @pytest.mark.parametrize(
@@ -189,10 +188,9 @@ def test_a_panic_in_a_hook(lab, hook):
     logged = cluster.run("cat /var/log/slurmd-n1.log", root=True).out
     assert f"forced in {hook}\n" in (logged if hook.startswith("Remote") else result.err)
     if hook in ("RemoteUserInit", "RemoteTaskPostFork", "RemoteTaskInit"):
-        assert cluster.uses(result) == cluster.uses(stock) and "not remapped" in result.err
+        assert "not remapped" in result.err
         assert cluster.srun(f"{JOB} --gpu-remap=per-task,strict", check=False).out == ""
-    else:
-        assert cluster.uses(result) == [[1], [2], [3], [7]]
+    assert cluster.uses(result) == [[1], [2], [3], [7]]
 
 
 def test_the_plugin_file_is_replaced_while_jobs_run(scattered):

@@ -1,11 +1,7 @@
-"""The plugin together with Slurm's other features, launchers and containers."""
-
-import shutil
-import subprocess
+"""The plugin together with Slurm's other features, and with launchers."""
 
 import pytest
 from cluster import REPORTED
-from roots import CACHE
 
 HELD = [1, 2, 3, 7]
 EACH = [[1], [2], [3], [7]]
@@ -71,7 +67,7 @@ def test_contain_spank(lab):
 
 
 def test_the_extern_step_is_no_obstacle(lab):
-    cluster = lab(plugin="default=by-rank,strict", slurm_conf=["PrologFlags=Contain"])
+    cluster = lab(plugin="default=auto,strict", slurm_conf=["PrologFlags=Contain"])
     cluster.leave_free(HELD)
     assert cluster.uses(cluster.srun(f"{REPORTED} --cpu-bind=none")) == [HELD] * 4
 
@@ -98,37 +94,3 @@ def test_mpiruns_daemons_keep_all_gpus_and_exec_shares_them_out(lab, mpirun, nod
 def test_a_sites_uuid_stays_out_of_the_batch_script_since_mpirun_may_copy_it_to_other_nodes(lab):
     result = lab(plugin="default=uuid").sbatch("--gpus=1", "task-report; srun task-report")
     assert [report["CUDA_VISIBLE_DEVICES"][:4] for report in result.reports] == ["0", "GPU-"]
-
-
-@pytest.fixture
-def apptainer(as_root):
-    """Debian has no package, so it comes from conda-forge."""
-    prefix = CACHE / "apptainer"
-    if not (prefix / "bin/apptainer").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("Apptainer is installed with micromamba, which is not on PATH")
-        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "apptainer"], check=True)
-    return prefix
-
-
-@pytest.mark.any_release
-@pytest.mark.slow
-def test_the_mapping_survives_apptainers_cleanenv(lab, apptainer):
-    cluster = lab(programs=True, bind=apptainer)
-    cluster.leave_free(HELD)
-    show = "sh -c 'echo ${CUDA_VISIBLE_DEVICES-unset} ${CUDA_DEVICE_ORDER-unset} ${LOCAL_RANK-unset}'"
-    contained = f"{apptainer}/bin/apptainer -s exec --cleanenv /srv/image {show} | sort"
-    assert cluster.run(f"srun {JOB} {contained}").out.splitlines() == ["unset unset unset"] * 4
-    inside = cluster.run(f"srun {JOB} --gpu-remap=per-task,local-rank {contained}").out.splitlines()
-    assert inside == [f"{ordinal} PCI_BUS_ID 0" for ordinal in range(4)]
-
-
-@pytest.mark.any_release
-@pytest.mark.slow
-def test_a_copy_beats_the_plain_variable_as_the_judge_has_it_so_repair_makes_none(lab, apptainer):
-    cluster = lab(programs=True, bind=apptainer, plugin="default=repair")
-    contained = f"{apptainer}/bin/apptainer -s exec /srv/image printenv CUDA_VISIBLE_DEVICES"
-    assert cluster.run(f"APPTAINERENV_CUDA_VISIBLE_DEVICES=5 CUDA_VISIBLE_DEVICES=6 {contained}").out == "5\n"
-    for flag in ("", "--gpu-remap"):
-        narrowing = f"srun -n2 --gpus=2 {flag} bash -c 'CUDA_VISIBLE_DEVICES=$SLURM_LOCALID {contained}' | sort"
-        assert cluster.run(narrowing).out.split() == ["0", "1"]

@@ -48,7 +48,7 @@ def test_show_and_doctor_know_every_vendor(lab, node):
     cluster.leave_free([1, 4])
     shown = cluster.run("srun --gpus=2 --gpu-remap gpu-remap show --json").out
     assert sorted({row["gres_index"] for row in json.loads(shown)["gpus"]}) == [1, 4]
-    assert cluster.run("srun -n2 --gpus=2 --gpu-remap=per-task gpu-remap doctor").out.startswith("healthy")
+    assert "no finding" in cluster.run("srun -n2 --gpus=2 --gpu-remap=per-task gpu-remap doctor").out
 
 
 def test_without_a_driver_every_verb_says_so(lab):

@@ -31,7 +31,7 @@ def test_the_plugin_links_only_the_c_runtime_and_exports_only_its_spank_symbols(
     exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", build.plugin).stdout.splitlines()}
     hooks = {
         f"slurm_spank_{hook}"
-        for hook in ("init", "init_post_opt", "local_user_init", "user_init", "task_post_fork", "task_init")
+        for hook in ("init", "init_post_opt", "local_user_init", "user_init", "task_post_fork", "task_init", "exit")
     }
     assert exported == hooks | {"plugin_name", "plugin_type", "plugin_version", "gpu_remap_is_checked"}
     needed = [line.split()[-1] for line in run("objdump", "-p", build.plugin).stdout.splitlines() if "NEEDED" in line]
@@ -86,38 +86,6 @@ def test_make_install_rebuilds_for_another_slurm(make, tmp_path):
         return (tmp_path / "usr/local/lib/slurm/gpu_remap.so").read_bytes()
 
     assert installed("26.05") != installed("24.11")
-
-
-@pytest.mark.slow
-def test_the_deb_repairs_the_reported_job_and_fits_no_other_slurm(make, lab, build):
-    make("deb")
-    (package,) = (TARGET / "make/packages").glob(f"*+slurm{build.release}_*.deb")
-    cluster = lab(plugin=None, copy=[f"{package}:/srv/package.deb"])
-    cluster.leave_free(HELD)
-    cluster.run("rm /usr/local/bin/gpu-remap; dpkg -i /srv/package.deb", root=True)
-    assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap")) == [HELD] * 4
-    assert "does not load" not in cluster.run("gpu-remap check").out
-    cluster.run("dpkg -r gpu-remap", root=True)
-    assert cluster.uses(cluster.srun(REPORTED)) == [[2, 3, 7]] * 4
-
-    other = lab(
-        plugin=None, copy=[f"{package}:/srv/package.deb"], slurm="26.05" if build.release == "24.11" else "24.11"
-    )
-    assert "depends on slurm-wlm-basic-plugins" in other.run("dpkg -i /srv/package.deb", root=True, check=False).err
-
-
-@pytest.mark.slow
-def test_the_rpm_has_every_part_and_names_its_slurm(make, build):
-    make("rpm")
-    (package,) = (TARGET / "make/packages").glob(f"*.slurm{build.release}.*.rpm")
-    assert f"slurm >= {build.release}\n" in run("rpm", "-qp", "--requires", package).stdout
-    assert {
-        "/etc/slurm/plugstack.conf.d/zz-gpu-remap.conf",
-        "/usr/bin/gpu-remap",
-        "/usr/lib64/slurm/gpu_remap.so",
-        "/usr/share/bash-completion/completions/gpu-remap",
-        "/usr/share/man/man1/gpu-remap.1.gz",
-    } <= set(run("rpm", "-qpl", package).stdout.split())
 
 
 @pytest.mark.any_release

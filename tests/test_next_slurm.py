@@ -60,11 +60,16 @@ def test_a_newer_release_gets_all_features_only_from_its_source(lab, tree, tmp_p
     assert "Slurm 99.05 is newer" in said and "cpus moves no task" in said and "SLURM_SOURCE=DIR" in said
     cluster = as_if_for_24_11()
     assert names(check(cluster)) == ["plugin-unchecked"]
+    assert sorted(cluster.uses(cluster.srun(LIFTED))) == [[gpu] for gpu in HELD]
     for flags in (LIFTED, "-n4 --gpus-per-task=1 --gpu-remap=per-task", "-n4 --gpus=4 --gpu-remap=per-task,cpus"):
         assert "not checked against Slurm 24.11.5" in cluster.srun(flags, check=False).messages[0]
     assert cluster.uses(cluster.srun("-n4 --gpus=4 --gpu-bind=none --gpu-remap=strict")) == [HELD] * 4
 
+    explain = [BUILT.with_name("gpu-remap"), "explain", "--slurm=99.05", *LIFTED.split()]
+    assert "rebuild it with SLURM_SOURCE" in run(*explain).stdout
+
     assert "warning" not in make(f"SLURM_SOURCE={tree}")
+    assert "SLURM_SOURCE" not in run(*explain).stdout
     cluster = as_if_for_24_11()
     assert names(check(cluster)) == []
     assert cluster.can_open(cluster.srun(f"{LIFTED},cpus,strict")) == [HELD] * 4
@@ -77,7 +82,7 @@ def test_a_declaration_that_differs_is_named_and_the_plugin_does_without(lab, tr
     assert names(check(cluster)) == ["plugin-unchecked"]
     assert "not checked against" in cluster.srun(LIFTED, check=False).err
 
-    edited(tree, "src/common/slurm_opt.h", r"bool (slurm_option_reset)", r"int \1")
-    assert '"slurm_option_reset"' in make(f"SLURM_SOURCE={tree}")
+    edited(tree, "src/common/slurm_opt.h", r"bool (slurm_option_isset)", r"int \1")
+    assert '"slurm_option_isset"' in make(f"SLURM_SOURCE={tree}")
     (tree / "config.h").unlink()
     assert "run ./configure in it first" in make(f"SLURM_SOURCE={tree}", check=False)

@@ -23,7 +23,10 @@ def test_a_wrong_word_is_refused_before_anything_is_allocated(lab):
     ):
         result = cluster.run(command, check=False)
         assert result.code != 0
-        assert "repair, by-rank, per-task, off" in result.err and "uuid, nic, local-rank, verbose, strict" in result.err
+        assert (
+            "repair, by-rank, per-task, auto, off" in result.err
+            and "uuid, nic, local-rank, verbose, strict" in result.err
+        )
     assert cluster.run("scontrol show job").out.strip() == "No jobs in the system"
 
 
@@ -69,7 +72,7 @@ def test_a_step_that_did_not_ask_has_the_same_environment_as_without_the_plugin(
     stock = environment(lab(plugin=None), "")
     assert len(stock) > 200
     assert environment(lab(), "") == stock
-    assert environment(lab(plugin="default=by-rank"), "--gpu-remap=off") == stock
+    assert environment(lab(plugin="default=auto"), "--gpu-remap=off") == stock
 
 
 @pytest.mark.any_release

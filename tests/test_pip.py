@@ -24,7 +24,7 @@ def assert_it_works(lab, command):
     cluster.leave_free(HELD)
     step = f"srun {REPORTED} {command} exec --"
     assert cluster.uses(cluster.run(f"{step} task-report")) == [HELD] * 4
-    assert cluster.run(f"{runtimes}{step} {command} show --runtime").out.count("confirmed: CUDA") == 4
+    assert "tasks 0-3:\nconfirmed: CUDA" in cluster.run(f"{runtimes}{step} {command} show --runtime").out
 
 
 def test_the_wheel_needs_no_rust_and_no_more_than_glibc_2_28(lab, tmp_path):

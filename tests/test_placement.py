@@ -85,30 +85,6 @@ def test_a_binding_that_sbatch_implied_is_lifted_too(crossed):
 
 
 @pytest.mark.slow
-def test_a_typed_by_rank_fails_where_tasks_are_confined(crossed):
-    result = crossed.srun("-n4 --gpus=4 --gpu-bind=single:1 --gpu-remap=by-rank", check=False)
-    assert result.code != 0 and result.out == ""
-    assert "add --gpu-bind=none" in result.err
-
-
-@pytest.mark.parametrize(
-    ("default", "flags", "said"),
-    [
-        ("by-rank", "--gpu-bind=single:1", "confined"),
-        ("off", "--gpu-bind=map_gpu:3,2,1,0 --gpu-remap=per-task", "confined"),
-        ("off", "--gpu-bind=mask_gpu:8,4,2,1 --gres-flags=allow-task-sharing --gpu-remap=by-rank", "does not override"),
-    ],
-)
-@pytest.mark.slow
-def test_otherwise_slurms_choice_stays_with_one_warning(lab, default, flags, said):
-    cluster = lab("crossed8", plugin=f"default={default}")
-    cluster.leave_free(HELD)
-    result = cluster.srun(f"-n4 --gpus=4 {flags}")
-    assert cluster.uses(result) == ([[1], [2], [5], [7]] if "single" in flags else [[7], [5], [2], [1]])
-    assert len(result.messages) == 1 and said in result.err
-
-
-@pytest.mark.slow
 def test_nic_keeps_the_users_value_and_passes_over_cards_that_are_down(crossed):
     crossed.run("echo '1: DOWN' >/sys/class/infiniband/mlx5_2/ports/1/state", root=True)
     result = crossed.run(f"UCX_NET_DEVICES=mine srun {CROSSED} --gpu-remap=per-task,nic task-report {OURS}")
@@ -185,4 +161,16 @@ def test_spare_tasks_on_unequal_nodes(lab, way):
     assert cluster.uses(result)[:3] == [*each, [1, 5]]
     cluster.run(f"srun {flags} {last} gpu-remap doctor")
     shown = cluster.run(f"srun {flags} {last} gpu-remap show").out
-    assert "task 1 runs on" in shown and "task 2 runs on" not in shown
+    assert [line.split()[1] for line in shown.splitlines()[2:5]] == [str(gpu) for (gpu,) in each] + ["-"]
+
+
+@pytest.mark.any_release
+def test_nic_names_no_card_where_they_lie_on_different_subnets(lab):
+    cards = load_node("reversed8")["nics"]
+    cards[2] |= {"subnet": "fe80:0000:0000:0001"}
+    result = lab(changes={"nics": cards}).srun("-n2 --gpus=2 --gpu-remap=per-task,nic,strict", "UCX_NET_DEVICES")
+    assert (
+        "UCX_NET_DEVICES" not in result.out
+        and len(result.messages) == 1
+        and "different InfiniBand subnets" in result.err
+    )

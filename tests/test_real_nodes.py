@@ -1,12 +1,8 @@
 """A healthy node is mapped as it really is: its cgroups, its file modes, its partitions and its sick neighbours."""
 
-from pathlib import Path
-
 import pytest
-from cluster import PLUGIN, REPORTED, slow
+from cluster import slow
 from judge import load_node
-from products import compile_c
-from roots import headers
 
 HELD = [1, 2, 3, 7]
 BY_PLUGIN_AND_EXEC = ("--gpu-remap={},strict", "gpu-remap exec --remap {},strict --")
@@ -79,19 +75,6 @@ def test_slurms_own_autodetect_with_env_uuid(lab, build):
         assert sorted(cluster.uses(result)) == [[1], [2], [3]] and result.err == ""
         assert [report["CUDA_VISIBLE_DEVICES"].startswith("GPU-") for report in result.reports] == [bool(flags)] * 3
     assert cluster.uses(cluster.srun("--gpus=3")) == cluster.uses(cluster.srun("--gpus=3 --gpu-remap=off"))
-
-
-def test_a_container_without_device_files_is_not_the_nodes_fault(lab, build, tmp_path):
-    source = (Path(__file__).parent / "stand-ins/container.c").read_text()
-    container = compile_c(source, tmp_path / "container.so", "-shared", "-fPIC", f"-I{headers(build.release)}")
-    lines = ["required /opt/container.so", f"optional {PLUGIN} default=repair"]
-    cluster = lab(plugstack=lines[0], more=[f"--plugstack={lines[1]}"], copy=[f"{container}:/opt/container.so"])
-    cluster.leave_free(HELD)
-    stock, by_default = cluster.srun(f"{REPORTED} --gpu-remap=off"), cluster.srun(REPORTED)
-    assert stock.reports[0]["open"] == "" and by_default.reports == stock.reports and by_default.err == ""
-    for way in ("--gpu-remap", "--gpu-remap=off gpu-remap exec --"):
-        (message,) = cluster.srun(f"{REPORTED} {way}").messages
-        assert "container has no /dev/nvidia" in message and "administrator" not in message
 
 
 def test_cards_that_ucx_cannot_drive_are_not_named(lab):

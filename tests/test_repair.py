@@ -1,9 +1,11 @@
 """`repair` gives each task the GPUs that its Slurm flags asked for."""
 
 import subprocess
+from contextlib import closing
 
 import pytest
-from cluster import LAB, PLUGIN, REPORTED, listed, slow
+from cluster import LAB, PLUGIN, REPORTED, Cluster, listed, slow
+from products import Build
 
 HELD = [1, 2, 3, 7]
 
@@ -28,7 +30,7 @@ def test_the_reported_job_loses_a_gpu_without_the_flag_and_none_with_it(lab, cgr
         ("reversed8", "--cgroup=v2"),
         slow("misordered8", "--nodes=1"),
         slow("display5", "--nodes=1"),
-        slow("crossed8", "--constrain=no"),
+        ("crossed8", "--constrain=no"),
     ],
 )
 def test_the_sweep_is_all_right(as_root, build, request, node, setting):
@@ -41,7 +43,6 @@ def test_the_sweep_is_all_right(as_root, build, request, node, setting):
     assert subprocess.run([LAB / "sweep", *words], check=False).returncode == 0
 
 
-@pytest.mark.slow
 def test_every_way_of_asking(scattered):
     each, pairs = [[1], [2], [3], [7]], [[1, 2], [3, 7]]
     for flags, expected in {
@@ -68,7 +69,6 @@ def test_every_way_of_asking(scattered):
         assert [report["SLURM_STEP_GPUS"] for report in result.reports] == list(map(listed, scattered.uses(result)))
 
 
-@pytest.mark.slow
 def test_slurms_choice_stays_where_it_is_right(scattered):
     for flags in (
         "-n4 --gpus-per-task=1",
@@ -91,6 +91,20 @@ def test_steps_that_take_part_of_a_job_and_run_at_once(scattered):
     assert sorted(scattered.uses(result)) == [[1, 2], [1, 2], [3, 7], [3, 7]]
 
 
+@pytest.mark.any_release
+def test_where_slurm_constrains_only_the_job_each_task_still_gets_its_own(as_root, build, tmp_path):
+    settings = "auto_base_path: true, base_path: /var/jobs, dirs: /dev/shm, clone_ns_flags: [CLONE_NEWUSER], disable_bpf_token: true"
+    (tmp_path / "yaml").write_text(f"defaults: {{{settings}}}")
+    lines = ["NamespaceType=namespace/linux", "PrologFlags=Contain"]
+    newer = Build("26.05", build.profile)
+    with closing(Cluster(newer, slurm_conf=lines, copy=[f"{tmp_path}/yaml:/etc/slurm/namespace.yaml"])) as cluster:
+        cluster.leave_free(HELD)
+        assert cluster.uses(cluster.srun("-n4 --gpus-per-task=1")) == [[1]] * 4
+        for mode in ("repair", "per-task"):
+            result = cluster.srun(f"-n4 --gpus-per-task=1 --gpu-remap={mode},strict")
+            assert sorted(cluster.uses(result)) == [[gpu] for gpu in HELD]
+
+
 def test_two_unequal_nodes(lab):
     cluster = lab(nodes=2)
     cluster.leave_free([3, 7])
@@ -109,7 +123,6 @@ def test_a_step_without_gpus_gets_none(lab):
         assert cluster.uses(cluster.sbatch("--gpus=2 --gpu-remap", "srun --gres=none task-report")) == [[]]
 
 
-@pytest.mark.slow
 def test_sharing_on_an_unconstrained_node_stays_off_other_jobs_gpus(lab):
     cluster = lab("crossed8", constrain="no")
     cluster.leave_free([4, 5, 6, 7])
@@ -118,7 +131,6 @@ def test_sharing_on_an_unconstrained_node_stays_off_other_jobs_gpus(lab):
     assert sorted(cluster.uses(cluster.srun(f"{flags} --gpu-remap"))) == [[4], [5], [6], [7]]
 
 
-@pytest.mark.slow
 def test_an_unconstrained_node_keeps_slurms_numbers_even_where_they_mislead(lab):
     cluster = lab("misordered8", constrain="no")
     cluster.leave_free([0, 5])
@@ -146,7 +158,6 @@ def test_the_users_device_order_stays(scattered):
 
 @pytest.mark.slow
 def test_verbose_gives_one_line_for_each_task(scattered):
-    lines = sorted(scattered.srun(f"{REPORTED} --gpu-remap=verbose").messages)
+    lines = sorted(line for line in scattered.srun(f"{REPORTED} --gpu-remap=verbose").messages if ": task " in line)
     assert [line.split(": ")[1] for line in lines] == [f"task {rank}" for rank in range(4)]
-    assert f"GPU 7 (minor 4, 0000:bd:00.0, {scattered.gpu(7)['uuid']}, NUMA 1)" in lines[0]
-    assert "CUDA_VISIBLE_DEVICES 1,2,3 -> 0,1,2,3" in lines[0]
+    assert "GPU 7 (0000:bd:00.0); sees 1,2,3,7" in lines[3] and max(map(len, lines)) <= 80

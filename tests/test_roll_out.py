@@ -4,11 +4,15 @@ import re
 
 import pytest
 from cluster import PLUGIN, REPORTED, slow
-from products import PROJECT, TARGET
-from test_install import HELD, make_for
+from daemons import CONTROLLER_FOLDER
+from products import PROJECT
+from test_install import HELD
+from test_packages import PACKAGES, built
 from test_runtime import with_stand_ins
 
 pytestmark = pytest.mark.any_release
+DROP_IN = "/etc/slurm/plugstack.conf.d/zz-gpu-remap.conf"
+STEP = "srun --gpu-bind=none task-report"
 BROKEN = [[2, 3, 7]] * 4
 
 
@@ -19,7 +23,7 @@ def blocks(page, title):
 
 def install(lab, build, way):
     """A cluster with gpu-remap installed in this way, the line for its GPU runtimes, and the commands that remove it."""
-    by_deb, by_rpm = blocks("docs/site.md", "Install")
+    by_deb, by_rpm, include, _in_opt = blocks("docs/site.md", "Install")
     without_line, without_deb, without_rpm = blocks("docs/site.md", "Removal")
     if way == "make":
         cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None)
@@ -28,19 +32,31 @@ def install(lab, build, way):
         cluster.run(f"{files}; {line.replace('sudo ', '')}", root=True)
         return cluster, runtimes, without_line.replace("make uninstall", "rm /usr/local/lib/slurm/gpu_remap.so")
 
-    make_for(build.release, way)
-    cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, runtimes=True, bind=TARGET / "make/packages")
-    commands = {"deb": by_deb, "rpm": by_rpm}[way].split("\n", 1)[1].replace(f"*.{way}", f"*{build.release}*.{way}")
+    if way == "configless":
+        cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, configless=True)
+        cluster.write(DROP_IN, f"optional {PLUGIN}", mode="644")
+        cluster.run(
+            f"export SLURM_CONF={CONTROLLER_FOLDER}/slurm.conf; rm -f {CONTROLLER_FOLDER}/plugstack.conf\n{include}",
+            root=True,
+        )
+        cluster.run(
+            "until srun --help | grep -q gpu-remap && test -s /run/slurm/conf/plugstack.conf; do sleep 0.1; done"
+        )
+        return cluster, runtimes, f"rm {DROP_IN}"
+
+    built(build.release)
+    cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, runtimes=True, bind=PACKAGES)
+    commands = {"deb": by_deb, "rpm": by_rpm}[way].split("\n", 1)[1]
     # This root has Slurm from Debian's packages, of which rpm knows nothing. Slurm's own have no plugstack.conf.
     commands = commands.replace("rpm -U", "rm /etc/slurm/plugstack.conf; rpm --nodeps -U")
-    cluster.run(f"rm /usr/local/bin/gpu-remap; ln -s {TARGET}/make target; set -e; {commands}", root=True)
+    cluster.run(f"rm /usr/local/bin/gpu-remap; ln -s {PACKAGES.parent} target; set -e; {commands}{include}", root=True)
     return cluster, runtimes, {"deb": without_deb, "rpm": without_rpm}[way]
 
 
-@pytest.mark.parametrize("way", ["make", slow("deb"), slow("rpm")])
+@pytest.mark.parametrize("way", ["make", "configless", slow("deb"), slow("rpm")])
 def test_from_installing_to_removing(lab, build, way):
     cluster, runtimes, remove = install(lab, build, way)
-    check, audit, prove, count, confirm, default = blocks("docs/site.md", "Rolling out")
+    check, audit, prove, count, confirm, default, auto = blocks("docs/site.md", "Rolling out")
     cluster.run("mkdir -p /var/log/slurm; ln -s ../slurmd-n1.log /var/log/slurm/slurmd.log", root=True)
     assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
 
@@ -48,20 +64,29 @@ def test_from_installing_to_removing(lab, build, way):
     cluster.leave_free(HELD)
     proof = cluster.run(prove, root=True)
     assert "gpu-remap: hint job=" in proof.out and proof.err == ""
-    for flags in (REPORTED, REPORTED):
-        result = cluster.srun(flags)
-        assert cluster.uses(result) == BROKEN and result.err == ""
+    for script in (f"srun -Q {REPORTED} task-report", f"salloc -Q -n4 --gpus-per-task=1 sh -c '{STEP}; {STEP}'"):
+        result = cluster.run(script)
+        assert cluster.uses(result)[:4] == BROKEN and result.err == ""
     cluster.srun("-n4 --gpus=4")
     cluster.run("srun --gpus=1 --export='ALL,SLURM_GPU_REMAP=gpu-remap: audit job=1 step=0 uid=7' true")
-    counts = [line.split() for line in cluster.run(count, root=True).out.splitlines()]
-    assert [line for line in counts if line[1] == "audit"] == [["2", "audit", "uid=2000"]]
-    assert ["1", "hint", "uid=0"] in counts
-    assert cluster.run(runtimes + confirm).out.count("confirmed: CUDA") == 2
+    cluster.run("gzip </var/log/slurm/slurmd.log >/var/log/slurm/slurmd.log.1.gz", root=True)
+    cluster.write("/usr/local/bin/sacct", '#!/bin/sh\necho sacct "$@"')
+    *counts, asked = (line.split() for line in cluster.run(count, root=True).out.splitlines())
+    assert [line for line in counts if line[1] == "audit"] == [["2", "audit", "user"]] and [
+        "1",
+        "hint",
+        "root",
+    ] in counts
+    assert re.fullmatch(r"\d+,\d+", asked[asked.index("-j") + 1])
+    assert "tasks 0,1:\nconfirmed: CUDA" in cluster.run(runtimes + confirm).out
 
     cluster.run(default, root=True)
     result = cluster.srun(REPORTED)
     assert cluster.uses(result) == [HELD] * 4 and result.err == ""
     assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
+
+    cluster.run(auto, root=True)
+    assert cluster.can_open(cluster.srun("-n4 --gpus-per-task=1")) == [HELD] * 4
 
     cluster.run(remove, root=True)
     result = cluster.srun(REPORTED)

@@ -64,7 +64,13 @@ def test_it_shows_the_defect_as_the_runtime_has_it(lab):
 def test_the_check_for_real_gpus_passes_and_fails_with_the_runtime(lab, node):
     cluster, setup = with_stand_ins(lab, node, programs=True)
     check = "python3 /opt/check.py gpu-remap"
-    assert "first read" in cluster.run(setup + check).out
+    out = cluster.run(setup + check).out
+    assert "first read" in out and "=0,0: " in out
+    if node == "reversed8":
+        lines = [f"0000{gpu['pci'].upper()}, {gpu['uuid']}" for gpu in cluster.node["gpus"]]
+        for listing, verdict in {"\n".join(lines): "ok  ", "\n".join(lines[1:]): "FAIL"}.items():
+            cluster.write("/usr/bin/nvidia-smi", f"#!/bin/sh\necho '{listing}'")
+            assert f"{verdict} the driver's files" in cluster.run(setup + check, check=False).out
     wrong = cluster.run(f"{setup}REVERSED=1 {check}", check=False)
     assert wrong.code == 1 and "FAIL no variable" in wrong.out
 

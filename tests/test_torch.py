@@ -3,6 +3,7 @@
 from collections import Counter
 
 import pytest
+from cluster import after_plugin
 
 NAMES = "RANK WORLD_SIZE LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT SLURM_GPU_REMAP_FIRST_NODE"
 
@@ -69,17 +70,45 @@ def test_ranks_go_by_switch_from_26_05(lab, build):
     for step, tasks in {"--het-group=2,1": 3, "--het-group=0-2": 4, "--het-group=1": 2}.items():
         assert_they_can_meet(cluster.run(f"salloc -Q {parts} srun {step} --gpu-remap=torch task-report {NAMES}"), tasks)
 
-    by_exec = f"srun -Q -N4 gpu-remap exec --remap torch -- task-report {NAMES}"
-    if build.release == "26.05":
-        unknown = cluster.run(by_exec)
-        assert "MASTER_ADDR=" not in unknown.out and len(unknown.messages) == 4
-        by_exec = unknown.messages[0].split("first run: ")[1].replace("...", "-N4") + f"; {by_exec}"
-    assert assert_they_can_meet(cluster.run(by_exec), 4)["node"] == first
+    by_exec = f"gpu-remap exec --remap torch -- task-report {NAMES}"
+    for flags, (tasks, node) in {
+        "-N4": (4, first),
+        "-N2 -n4 -w n1,n2": (4, first),
+        "-N4 -n5 -m cyclic": (5, "n1"),
+    }.items():
+        assert assert_they_can_meet(cluster.run(f"srun -Q {flags} {by_exec}"), tasks)["node"] == node
 
 
-@pytest.mark.parametrize(("site", "flag"), [("", "--gpu-remap=by-rank,torch,strict"), ("default=by-rank,torch", "")])
-def test_the_size_is_that_of_the_tasks_that_start_with_or_without_gpus(lab, site, flag):
-    cluster = lab(nodes=3, plugin=site)
+def test_the_variables_of_a_pytorch_image_give_way(lab, build):
+    cluster = lab(nodes=2, topology=True, **after_plugin(build, "lab/spy.c"))
+    image = "SLURM_LAB_IMAGE=1 srun -Q --ntasks-per-node=2 --gpus-per-task=1"
+    for nodes, tasks in (("-N2", 4), ("-w n2", 2)):
+        result = cluster.run(f"{image} {nodes} --gpu-remap=by-rank,torch task-report {NAMES}")
+        assert assert_they_can_meet(result, tasks)["MASTER_PORT"] != "61000"
+    result = cluster.run(f"{image} -N1 --gpu-remap=per-task task-report LOCAL_RANK")
+    assert [report["LOCAL_RANK"] for report in result.reports] == ["0", "0"]
+
+
+@pytest.mark.parametrize("way", ["--gpu-remap=torch", "gpu-remap exec --remap torch --"])
+def test_where_slurms_names_do_not_resolve_it_gives_the_address(lab, way):
+    cluster = lab(nodes=2)
+    cluster.run("echo '127.0.0.1 localhost lab' >/etc/hosts; echo 'hosts: files' >/etc/nsswitch.conf", root=True)
+    for nodes in ("-N2", "-w n2"):
+        result = cluster.srun(f"{nodes} --gpus-per-node=1 {way}", "MASTER_ADDR")
+        (address,) = {report["MASTER_ADDR"] for report in result.reports}
+        cluster.run(f"getent ahosts {address}")
+
+
+def test_a_stepmgrs_job_needs_no_controller(lab):
+    cluster = lab(nodes=2, topology=True, slurm_conf=["SlurmctldParameters=enable_stepmgr", "PrologFlags=Contain"])
+    step = f"timeout 8 srun --gpu-remap=by-rank,torch task-report {NAMES}"
+    script = f"srun true; controller=$(cat /run/slurm/ctld.pid); kill -STOP $controller; {step}; kill -CONT $controller; touch done"
+    job = f"sbatch -Q -o out -N2 --ntasks-per-node=2 --gpus-per-task=1 --wrap '{script}'"
+    assert_they_can_meet(cluster.run(f"{job}; until [[ -e done ]]; do sleep 0.05; done; cat out", root=True), 4)
+
+
+def test_the_size_is_that_of_the_tasks_that_start_with_or_without_gpus(lab):
+    cluster, flag = lab(nodes=3), "--gpu-remap=by-rank,torch,strict"
     counted, plain = "--gpus=2 --ntasks-per-gpu=1", "-n2"
     for parts in ([counted, counted], [plain, counted, plain]):
         steps = " : ".join(f"-w n{3 - at} {part} task-report {NAMES}" for at, part in enumerate(parts))

@@ -5,11 +5,9 @@ import subprocess
 
 import pytest
 import runtimes
-from cluster import LAB, PLUGIN, slow
+from cluster import LAB, slow
 from products import PROJECT
 
-HELD = [1, 2, 3, 7]
-EACH = [[1], [2], [3], [7]]
 EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${!APPTAINERENV@} ${!SINGULARITYENV@}"
 
 
@@ -20,13 +18,15 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
         "2 --node=amd8 --default=repair",
         slow("3 --node=typed4 --default=repair --cgroup=v1"),
         slow("4 --node=misordered8 --exec"),
+        "5 --node=reversed8 --default=auto --login=",
     ],
 )
 def test_random_jobs(as_root, build, words):
     more = [f"--slurm={build.release}", f"--plugin={build.plugin}", f"--command={build.command}", "--jobs=21"]
     run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)
     assert run.returncode == 0, run.stdout
-    assert json.loads(run.stdout)["valid jobs"] >= 4
+    counts = json.loads(run.stdout)
+    assert counts["valid jobs"] >= 4 and (counts["tasks that asked the real HIP"] > 0) == ("amd8" in words)
 
 
 def test_an_amd_script_that_narrows_a_variable_and_a_user_who_set_hips(lab):
@@ -37,8 +37,8 @@ def test_an_amd_script_that_narrows_a_variable_and_a_user_who_set_hips(lab):
             result = cluster.run(f"srun -n2 --gpus=2 {flag} bash -c '{name}=$SLURM_LOCALID task-report'")
             assert "HIP_VISIBLE_DEVICES" not in result.out
             assert cluster.uses(result) == [[1], [4]]
-    assert cluster.uses(cluster.run("HIP_VISIBLE_DEVICES=1 srun --gpus=2 task-report")) == [[4]]
-    assert cluster.uses(cluster.run("HIP_VISIBLE_DEVICES=1 srun --gpus=2 --gpu-remap task-report")) == [[1, 4]]
+    for flag in ("", "--gpu-remap", "--gpu-remap=per-task"):
+        assert cluster.uses(cluster.run(f"HIP_VISIBLE_DEVICES=1 srun -n2 --gpus=2 {flag} task-report")) == [[4]] * 2
 
 
 def test_the_line_for_ray(lab):
@@ -88,87 +88,25 @@ def test_a_scripts_own_export_reaches_a_later_step_though_it_equals_ours(scatter
     assert scattered.run(f"srun --gpus=2 --gpu-remap bash -c '{script}'").out == "PCI_BUS_ID\n"
 
 
-@pytest.mark.slow
-def test_a_default_leaves_tasks_their_own_mig_instance_and_the_user_their_world_size(lab):
-    cluster = lab("mig6", "default=by-rank,torch")
-    result = cluster.run("WORLD_SIZE=8 srun -n2 --gpus-per-task=1 task-report WORLD_SIZE")
-    assert cluster.uses(result) == [[0], [1]]
-    assert [report["WORLD_SIZE"] for report in result.reports] == ["8"] * 2
-
-
-@pytest.fixture
-def stale(lab):
-    """Only srun can load the plugin, through the configuration in /tmp/login."""
-
-    def start(**options):
-        cluster = lab("crossed8", **options)
-        cluster.leave_free(HELD)
-        cluster.run("cp -r /etc/slurm login; echo 'optional /opt/stale.so' >/etc/slurm/plugstack.conf", root=True)
-        return cluster, "SLURM_CONF=/tmp/login/slurm.conf"
-
-    return start
-
-
-@pytest.mark.parametrize("constrain", ["yes", "no"])
-def test_a_node_without_the_plugin_loses_no_gpu(stale, constrain):
-    cluster, login = stale(constrain=constrain, nodes=2)
-    for command in (
-        "srun -w n1 -n4 --gpus-per-task=1 {}",
-        "srun -w n1 -n4 --ntasks-per-gpu=1 {}",
-        "salloc -Q -w n1 -n4 --gpus-per-task=1 srun {}",
-        "srun -w n1 -n4 --ntasks-per-gpu=1 {} : -w n2 -n2 --gpus-per-task=1 true",
+def test_a_jobs_flag_reaches_its_steps_but_no_job_that_it_submits_and_a_steps_flag_is_its_own(scattered):
+    step = "srun --cpu-bind=none -n2 --gpus-per-task=1 task-report RANK"
+    scattered.write("/tmp/inner", f"#!/bin/bash\n{step}")
+    job = "salloc -Q -n2 --gpus=2 --gpu-remap=by-rank,torch"
+    assert [report["RANK"] for report in scattered.run(f"{job} {step}").reports] == ["0", "1"]
+    submit = "sbatch -Q -o out -n2 --gpus=2 inner"
+    for script in (
+        f"{job} {submit}; while [[ $(squeue -h -n inner) ]]; do sleep 0.05; done; cat out",
+        f"{job} srun -n1 {submit}; while [[ $(squeue -h -n inner) ]]; do sleep 0.05; done; cat out",
+        f"{job} env -u SLURM_JOB_ID -u SLURM_JOBID salloc -Q -n2 --gpus=2 ./inner",
+        "salloc -Q -n2 --gpus=2 srun -n1 --gpu-remap=by-rank,torch env SLURM_OVERLAP=1 ./inner",
     ):
-        result = cluster.run(f"{login} {command.format('--gpu-remap=per-task,strict task-report')}")
-        assert cluster.uses(result) == [HELD] * 4, command
-
-
-def test_a_node_without_the_plugin_is_named_by_doctor_and_by_the_sites_task_prolog(stale):
-    cluster, login = stale(slurm_conf=["TaskProlog=/etc/prolog"])
-    step = "srun -n2 --gpus-per-task=1 --gpu-remap=per-task"
-    cluster.write("/etc/prolog", "#!/bin/sh")
-    assert "has not loaded the plugin" in cluster.run(f"{login} {step} gpu-remap doctor", check=False).out
-    manual = (PROJECT / "docs/site.md").read_text()
-    cluster.write("/etc/prolog", "#!/bin/sh" + manual.split("```sh\n#!/bin/sh")[1].split("```")[0])
-    stopped = cluster.run(f"{login} {step} task-report", check=False)
-    assert stopped.code != 0 and not stopped.reports and "gpu-remap" in stopped.out
-    cluster.write("/etc/slurm/plugstack.conf", f"optional {PLUGIN}")
-    assert len(cluster.run(f"{step} task-report").reports) == 2
-
-
-@pytest.mark.parametrize("binding", ["per_task:2", slow("mask_gpu:3,1")])
-@pytest.mark.parametrize("way", ["--gpu-remap={}", "gpu-remap exec --remap {} --"])
-@pytest.mark.slow
-def test_no_task_is_placed_unless_all_are(lab, binding, way):
-    cluster = lab("crossed8")
-    flags = f"-n2 --gpus=2 --gpu-bind={binding}"
-    result = cluster.srun(f"{flags} {way.format('per-task')}")
-    assert cluster.uses(result) == cluster.uses(cluster.srun(flags)) == [[0, 1], [0]]
-    assert "Slurm's choice of GPUs stays" in result.err and ("get fewer" in result.err) == (binding == "per_task:2")
-    assert cluster.srun(f"{flags} {way.format('per-task,strict')}", check=False).reports == []
-
-
-def test_bound_tasks_that_all_reach_the_whole_step_are_placed(scattered):
-    assert sorted(scattered.uses(scattered.srun("-n4 --gpus=4 --gpu-bind=closest --gpu-remap=per-task,strict"))) == EACH
+        result = scattered.run(script)
+        assert list(map(len, scattered.uses(result))) == [1, 1] and "RANK" not in result.out, script
 
 
 def test_a_steps_own_count_beats_its_jobs_binding(lab):
     cluster = lab(plugin="default=repair")
     step = "salloc -Q -n4 --gpus-per-task=1 srun -n2 --gpus-per-task=2 {} task-report"
-    for words in ("strict", "per-task,strict"):
-        assert sorted(cluster.uses(cluster.run(step.format(f"--gpu-remap={words}")))) in (
-            [[0, 1], [2, 3]],
-            [[4, 5], [6, 7]],
-        )
-    (message,) = cluster.run(step.format("")).messages
-    remedy = message.rsplit("add ", 1)[1]
-    followed = cluster.run(step.format(remedy))
-    assert list(map(len, cluster.uses(followed))) == [2, 2] and followed.err == ""
-
-
-def test_each_component_keeps_its_own_binding(lab):
-    cluster = lab("crossed8", nodes=2)
-    typed, implied = "-w n1 -n2 --gpus=2 --gpu-bind=per_task:1", "-w n2 -n2 --gpus-per-task=1"
-    for parts, opened in (((typed, implied), [1, 1, 2, 2]), ((implied, typed), [2, 2, 1, 1])):
-        result = cluster.run(f"srun --gpu-remap=per-task {parts[0]} task-report : {parts[1]} task-report")
-        assert list(map(len, cluster.can_open(result))) == opened
-        assert list(map(len, cluster.uses(result))) == [1] * 4
+    for flag in ("", "--gpu-remap=strict", "--gpu-remap=per-task,strict"):
+        result = cluster.run(step.format(flag))
+        assert sorted(cluster.uses(result)) in ([[0, 1], [2, 3]], [[4, 5], [6, 7]]) and result.err == ""

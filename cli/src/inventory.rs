@@ -9,8 +9,7 @@ use serde::Serialize;
 
 use crate::rendezvous;
 
-pub const REPAIR: &str =
-    "srun --gpu-remap ...  # or, without the plugin: srun ... gpu-remap exec -- PROGRAM";
+pub const REPAIR: &str = "srun --gpu-remap ...";
 pub const COUNT_FOR_HIP: &str = r#"export HIP_VISIBLE_DEVICES=$(seq -s, 0 "$(echo "$ROCR_VISIBLE_DEVICES" | tr -cd , | wc -c)")  # inside the step"#;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -143,6 +142,13 @@ impl Inventory {
     }
 }
 
+/// For a step that has asked for no GPU, on a node that has some.
+pub fn no_gpu_was_asked(process: &Process, here: &NodeView) -> Option<String> {
+    let count = here.node.gres.len();
+    let is_without = process.slurm.is_some() && process.gpu_count() == 0 && count > 0;
+    is_without.then(|| format!("the step asked for no GPU, though this node has {count}; ask with --gpus-per-node=N on srun or sbatch"))
+}
+
 fn is_known(device: &Device) -> bool {
     device.gpu.is_some() || device.instance.is_some()
 }
@@ -160,9 +166,9 @@ fn peers_have_the_rest(process: &Process, due: &[Due], seen: &[Device]) -> bool 
         .iter()
         .map(|one| (one.index, one.device.gpu.map(|gpu| gpu.minor)))
         .collect();
-    rendezvous::decide(&process.env, topic, tasks, own, |all| {
-        are_shared_out(all, due.len())
-    }) == Some(true)
+    rendezvous::meet(process, topic, own, |all| {
+        all.len() == tasks && are_shared_out(&all, due.len())
+    })
 }
 
 fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {

@@ -37,7 +37,8 @@ pub fn node_name() -> String {
 }
 
 pub fn slurm_conf(probe: &Probe) -> Result<String, Error> {
-    probe.slurm_conf(variable("SLURM_CONF").as_deref())
+    let named = variable("SLURM_CONF").and_then(|path| std::path::absolute(path).ok());
+    probe.slurm_conf(named.as_deref().and_then(|path| path.to_str()))
 }
 
 /// What Slurm's files say of this node, which has these GPUs.

@@ -66,11 +66,39 @@ fn explain_gives_the_sites_own_map_on_an_example_node() {
 }
 
 #[test]
+fn explain_takes_a_line_from_a_ticket() {
+    let flags = "-N2 --ntasks-per-node=4 --gres=gpu:4 -p gpu -m cyclic --mem-bind=local --gpu-remap=per-task,cpus,torch";
+    let pasted = answer(&format!("explain --allocation 1-3,7 {flags}"), b"");
+    assert_eq!(
+        values(&pasted, "remapped", "RANK"),
+        json!(["0", "2", "4", "6"])
+    );
+    assert_eq!(pasted["passed_over"], json!(["--partition"]));
+    assert_eq!(pasted["tasks"][3]["remapped"]["memory"], json!([1]));
+    let (status, page, _) = run(
+        &format!("explain --allocation 1-3,7 srun -K1 {flags} python a.py --epochs 3"),
+        b"",
+    );
+    assert!(
+        status == 0
+            && page.contains("passes over --kill-on-bad-exit, --partition.")
+            && page.contains("MEMORY")
+    );
+    for (line, cause) in [
+        ("explain -n2 srun -n4", "after it"),
+        ("explain --gpus-per-tsak=1", "--gpus-per-tsak"),
+    ] {
+        let (status, _, said) = run(line, b"");
+        assert!(status == 2 && said.contains(cause), "{said}");
+    }
+}
+
+#[test]
 fn explain_follows_the_plugins_own_rules() {
     let unbound = answer("explain -n2 --gpus=4 --gpu-bind=NONE", b"");
     assert_eq!(unbound["tasks"][0]["remapped"]["gpus"], json!([0, 1, 2, 3]));
     for (slurm, status) in [("26.05", 0), ("26.11", 1)] {
-        let line = format!("explain --slurm {slurm} -n2 --gpus-per-task=1 --remap by-rank");
+        let line = format!("explain --slurm {slurm} -n2 --gpus-per-task=1 --remap by-rank,strict");
         assert_eq!(
             run(&line, b"").0,
             status,
@@ -117,14 +145,11 @@ fn explain_knows_that_older_releases_lose_a_gpu_of_a_mask() {
 
 #[test]
 fn explain_previews_a_sites_default() {
-    let line = "explain -n2 --gpus=2 --gpu-bind=single:1 --remap by-rank";
-    assert_eq!(run(line, b"").0, 1);
-    let (status, page, _) = run(&format!("{line} --site-default"), b"");
-    assert!(
-        status == 0
-            && page.contains("default=by-rank")
-            && page.contains("Slurm's choice of GPUs stays")
-    );
+    let line = "explain -n2 --gpus=2 --gpu-bind=single:1 --site-default --remap";
+    let (status, _, said) = run(&format!("{line} by-rank"), b"");
+    assert!(status == 2 && said.contains("cannot be a default"));
+    let (status, page, _) = run(&format!("{line} auto"), b"");
+    assert!(status == 0 && page.contains("default=auto"));
     let repaired = answer("explain --site-default", b"");
     assert_eq!(
         values(&repaired, "remapped", "CUDA_DEVICE_ORDER")[0],
@@ -204,7 +229,7 @@ fn wrong_use_exits_2_and_names_the_cause() {
         ("explain --gpu-bind=nearest", "is not none, closest"),
         (
             "exec --remap fastest true",
-            "repair, by-rank, per-task, off",
+            "repair, by-rank, per-task, auto, off",
         ),
         ("exec", "PROGRAM"),
         ("doctor -- no-such-program", "no program"),
@@ -327,9 +352,9 @@ fn doctor_never_runs_the_program_and_does_not_pass_what_it_cannot_read() {
     fs::write(&script, b"\0\x01 no program").unwrap();
     let (code, output, _) = run(&format!("doctor -- {}", script.display()), b"");
     assert!(code == 1 && output.contains("cannot tell"));
-    assert_eq!(
-        run("doctor -- true", b""),
-        (0, "healthy: no finding\n".into(), String::new())
+    let (code, output, _) = run("doctor -- true", b"");
+    assert!(
+        code == 0 && output.contains("no finding") && output.contains("the program's libraries")
     );
 }
 
@@ -398,7 +423,10 @@ fn explain_shows_the_cpus_of_both_sides_and_whether_they_are_near() {
             .contains("numa_node_as_socket")
     );
     let (code, _, said) = run(&format!("{line} 60-70"), b"");
-    assert!(code == 2 && said.contains("correct --step-cpus"), "{said}");
+    assert!(
+        code == 2 && said.contains("correct the step's CPUs"),
+        "{said}"
+    );
 }
 
 /// The expected CPUs are those that real Slurm gave on a node of this shape.
@@ -555,4 +583,38 @@ fn a_log_of_a_port_in_use_or_a_misread_list_gets_a_cause_and_a_remedy() {
             "{line}"
         );
     }
+}
+
+#[test]
+fn a_log_of_a_wrong_number_of_processes_gets_a_remedy_also_from_gzip() {
+    for (line, remedy) in [
+        ("cuIpcOpenMemHandle: invalid argument", "per-task"),
+        (
+            "hsa_amd_ipc_memory_attach: HSA_STATUS_ERROR_INVALID_ARGUMENT",
+            "per-task",
+        ),
+        ("(errno: 98 - Address already in use)", "MASTER_PORT"),
+        (
+            "all CUDA-capable devices are busy or unavailable",
+            "per-task",
+        ),
+        ("KeyError: 'RANK'", "torch"),
+        ("environment variable RANK expected, but not set", "torch"),
+        (
+            "timed out after 60s while trying to connect to (127.0.0.1, 29500)",
+            "MASTER_ADDR",
+        ),
+    ] {
+        let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+        std::io::Write::write_all(&mut packed, line.as_bytes()).unwrap();
+        for log in [line.as_bytes().to_vec(), packed.finish().unwrap()] {
+            let findings = answer("doctor --log -", &log)["findings"].take();
+            assert!(
+                findings[0]["remedy"].as_str().unwrap().contains(remedy),
+                "{line}"
+            );
+        }
+    }
+    let (code, _, errors) = run("doctor --log -", b"\xfd7zXZ\0");
+    assert!(code == 2 && errors.contains("xzcat FILE | gpu-remap doctor --log -"));
 }

@@ -1,16 +1,6 @@
 //! Built-in nodes: the one that the defect was reported on, and published ones.
 //!
-//! ```
-//! use gres_mapper::{Step, examples};
-//!
-//! // Two tasks on a DGX A100, with GPUs 1 and 6, and CPUs in NUMA domains 5 and 3.
-//! let node = examples::node("dgx-a100").unwrap();
-//! let mut step = Step::new("1,6".parse()?, 2);
-//! step.cpus = vec!["80-95".parse()?, "48-63".parse()?];
-//! let plan = gres_mapper::plan(&node, &step, "per-task".parse()?)?;
-//! assert_eq!(plan.task(0)?.indices().to_string(), "6");
-//! # Ok::<(), gres_mapper::Error>(())
-//! ```
+//! `reversed8`, `dgx-a100`, `dgx-h100`, `perlmutter`, `lumi-g`, `aurora` and `gh200`.
 
 use crate::{CpuSet, DeviceMinor, Domain, Gpu, Node, PciAddress, Port, Vendor};
 
@@ -127,6 +117,7 @@ pub fn node(name: &str) -> Option<Node> {
         let minor = DeviceMinor(example.minors.get(at).copied().unwrap_or(counted));
         let mut gpu = Gpu::new(vendor, minor, PciAddress::new(0, u16::from(bus) << 8));
         gpu.tiles = if vendor == Vendor::Intel { 2 } else { 1 };
+        gpu.uuid = (vendor == Vendor::Nvidia).then(|| format!("GPU-example{at}"));
         gpu.locality.numa = Some(numa);
         gpu.locality.cpus = part(numa, domains);
         gpu

@@ -12,6 +12,8 @@ const FORMAT: u64 = 1;
 /// No snapshot is longer.
 pub const MAX_BYTES: usize = 4 << 20;
 const MAX_DEVICES: usize = 1024;
+/// No UUID, model or card has a longer name.
+const LONGEST_NAME: usize = 256;
 
 /// A node, and the Slurm that it ran.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +108,26 @@ fn contradiction(node: &Node) -> Option<String> {
         .any(|gpu| gpu.tiles > 16 || gpu.locality.bridges.len() > 64)
     {
         return Some("a GPU with over 16 tiles or 64 bridges".to_owned());
+    }
+    let of_gpus = node.gpus.iter().flat_map(|gpu| {
+        gpu.uuid
+            .iter()
+            .chain([&gpu.model])
+            .chain(&gpu.locality.bridges)
+    });
+    let of_gres = node.gres.iter().flat_map(|gres| &gres.uuid);
+    let of_ports = node.ports.iter().flat_map(|port| {
+        port.subnet
+            .iter()
+            .chain([&port.card])
+            .chain(&port.locality.bridges)
+    });
+    if of_gpus
+        .chain(of_gres)
+        .chain(of_ports)
+        .any(|name| name.len() > LONGEST_NAME)
+    {
+        return Some(format!("a name or UUID of over {LONGEST_NAME} bytes"));
     }
     let twice = (0..node.gpus.len()).find(|&at| {
         node.gpus[..at]

@@ -2,8 +2,11 @@
 
 mod oracle;
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use gres_mapper::{
-    DeviceFile, DeviceMinor, Gpu, Gres, GresIndex, Node, PciAddress, SlurmVersion, Step, Task,
+    DeviceFile, DeviceMinor, Domain, Gpu, Gres, GresIndex, Node, PciAddress, Srun, Step, Task,
     Vendor,
 };
 use oracle::{Binding, Machine, commas};
@@ -35,7 +38,31 @@ fn node(machine: &Machine) -> Node {
         .map(|minor| Gres::new(vec![file(minor)]))
         .collect();
     node.constrained = machine.constrained;
+    let cpu = |id: u32| [id].into_iter().collect();
+    node.domains = (0..2)
+        .map(|id| Domain::new(id, cpu(id), Vec::new()))
+        .collect();
+    for (index, gres) in (0..).zip(&mut node.gres) {
+        gres.cpus = cpu(index % 2);
+    }
     node
+}
+
+/// `words` are the flag's, or `default=` and the site's. A launch is quicker than parsing its line.
+fn srun(flags: String, words: &str) -> Srun {
+    thread_local!(static PARSED: RefCell<HashMap<String, Srun>> = RefCell::default());
+    let parse = |line: String| {
+        PARSED.with_borrow_mut(|parsed| {
+            let srun = parsed
+                .entry(line)
+                .or_insert_with_key(|line| line.parse().unwrap());
+            srun.clone().slurm("26.05".parse().unwrap())
+        })
+    };
+    match words.strip_prefix("default=") {
+        Some(words) => parse(flags).site_default(words.parse().unwrap()),
+        None => parse(format!("{flags} --gpu-remap={words}")),
+    }
 }
 
 /// For each task: the GRES indices that CUDA gives it after the mapping, and those that Slurm meant.
@@ -46,38 +73,33 @@ fn map(
     tasks: usize,
     words: &str,
 ) -> Vec<(Vec<u32>, Vec<u32>)> {
-    let (node, mut step) = (
-        node(machine),
-        Step::new(held.iter().copied().map(GresIndex).collect(), tasks),
-    );
-    (step.sharing, step.slurm) = (
-        Some(binding == Binding::Sharing),
-        Some(SlurmVersion::new(24, 11, 5)),
-    );
-    let plan = gres_mapper::plan(&node, &step, words.parse().unwrap()).unwrap();
+    let Some(flags) = machine.flags(held, binding, tasks) else {
+        return Vec::new();
+    };
+    let allocation = held.iter().copied().map(GresIndex).collect();
+    let launch = srun(flags, words).run(&node(machine), allocation).unwrap();
     let one = |rank: usize| {
-        let mut started = machine.start(held, binding, tasks, rank);
-        let task = Task::new(
-            rank,
-            started.open.iter().map(file).collect(),
-            started.variables.iter().collect(),
-        );
-        for change in plan.map(&task).unwrap().changes() {
-            match &change.value {
-                Some(value) => started.variables.insert(change.name.clone(), value.clone()),
-                None => started.variables.remove(&change.name),
-            };
-        }
-        let used = machine.cuda(&started);
-        assert_eq!(started.variables["SLURM_STEP_GPUS"], commas(&sorted(&used)));
+        let started = machine.start(held, binding, tasks, rank);
+        let stock = launch.stock[rank].env("CUDA_VISIBLE_DEVICES");
         assert_eq!(
-            started.variables["GPU_DEVICE_ORDINAL"],
-            started.variables["CUDA_VISIBLE_DEVICES"]
+            stock,
+            started.list.as_deref(),
+            "{held:?} {binding:?} {tasks}"
         );
-        assert!(!started.variables.contains_key("ROCR_VISIBLE_DEVICES"));
+
+        let task = &launch.remapped[rank];
+        let list = task.env("CUDA_VISIBLE_DEVICES");
+        let used = machine.cuda(&started.open, list);
+        assert!(task.starts() && task.warnings().is_empty(), "{task:?}");
+        assert_eq!(task.gpus().to_string(), commas(&used));
+        assert_eq!(task.env("SLURM_STEP_GPUS").unwrap(), commas(&sorted(&used)));
+        assert_eq!(task.env("GPU_DEVICE_ORDINAL"), list);
+        assert_eq!(task.env("ROCR_VISIBLE_DEVICES"), None);
+        // It is fixed wherever a number has to mean one GPU and not another.
+        let is_placed = !words.ends_with("repair") && tasks > 1;
         assert_eq!(
-            started.variables.contains_key("CUDA_DEVICE_ORDER"),
-            machine.constrained
+            task.env("CUDA_DEVICE_ORDER").is_some(),
+            machine.constrained && (is_placed || used.len() < started.open.len())
         );
         (used, started.meant)
     };
@@ -100,13 +122,15 @@ fn subsets(count: usize) -> impl Iterator<Item = Vec<u32>> {
 
 fn assert_repaired(machine: &Machine, held: &[u32], tasks: usize) {
     for binding in Binding::ALL {
-        for (used, meant) in map(machine, held, binding, tasks, "repair") {
-            assert_eq!(
-                sorted(&used),
-                meant,
-                "{tasks} tasks on {held:?} of {:?} with {binding:?}",
-                machine.by_index
-            );
+        for words in ["repair", "default=repair"] {
+            for (used, meant) in map(machine, held, binding, tasks, words) {
+                let order = &machine.by_index;
+                assert_eq!(
+                    sorted(&used),
+                    meant,
+                    "{words}: {tasks} tasks on {held:?} of {order:?} with {binding:?}"
+                );
+            }
         }
     }
 }
@@ -150,10 +174,8 @@ const REVERSED: [u32; 8] = [3, 2, 1, 0, 7, 6, 5, 4];
 #[test]
 fn the_reported_job() {
     let machine = machine(&REVERSED, &REVERSED);
-    assert_eq!(
-        machine.cuda(&machine.start(&[1, 2, 3, 7], Binding::None, 4, 0)),
-        [2, 3, 7]
-    );
+    let stock = machine.start(&[1, 2, 3, 7], Binding::None, 4, 0);
+    assert_eq!(machine.cuda(&stock.open, stock.list.as_deref()), [2, 3, 7]);
     assert_eq!(
         map(&machine, &[1, 2, 3, 7], Binding::None, 4, "repair")[0].0,
         [1, 2, 3, 7]

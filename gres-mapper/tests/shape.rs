@@ -6,11 +6,12 @@ use std::path::Path;
 use gres_mapper::variables::is_relevant;
 
 /// Each uses only those of a lower layer.
-const LAYERS: [&[&str]; 4] = [
+const LAYERS: [&[&str]; 5] = [
     &["model"],
     &["slurm", "placement", "runtime"],
     &["mapping"],
     &["inference", "stock"],
+    &["srun"],
 ];
 const LIB: &str = include_str!("../src/lib.rs");
 
@@ -36,11 +37,7 @@ fn folders_depend_in_one_direction() {
         for folder in *layer {
             let code = code(format!("src/{folder}"));
             let others = LAYERS[height..].concat();
-            for other in others
-                .iter()
-                .chain(&["released"])
-                .filter(|other| *other != folder)
-            {
+            for other in others.iter().filter(|other| *other != folder) {
                 assert!(
                     !code.contains(&format!("crate::{other}")),
                     "{folder} uses {other}"
@@ -51,17 +48,6 @@ fn folders_depend_in_one_direction() {
             assert!(height >= 2 || !uses_mapping, "{folder} uses mapping");
         }
     }
-}
-
-#[test]
-fn only_the_policy_asks_whether_the_site_or_the_user_wanted_the_mapping() {
-    for folder in LAYERS[1..].concat() {
-        assert!(
-            !code(format!("src/{folder}")).contains("site_default"),
-            "{folder}"
-        );
-    }
-    assert!(!code("../spank-plugin/src").contains("site_default"));
 }
 
 /// `exec` sees the whole environment, but the plugin only what is in the table.

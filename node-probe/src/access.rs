@@ -61,3 +61,9 @@ impl Probe {
         }
     }
 }
+
+#[allow(unsafe_code)]
+pub(crate) fn user_id() -> u32 {
+    // SAFETY: `getuid` has no conditions.
+    unsafe { libc::getuid() }
+}

@@ -1,6 +1,7 @@
 //! The CPUs and the memory that a process runs on.
 
 use std::io;
+use std::process::{Child, Command};
 
 use gres_mapper::mapping::{Affinity, MemoryBinding};
 use gres_mapper::{CpuSet, Error, ErrorKind};
@@ -27,6 +28,14 @@ pub fn bind(affinity: &Affinity) -> Result<(), Error> {
         bind_memory(memory);
     }
     Ok(())
+}
+
+/// Starts a program on these CPUs, if the kernel allows them. This thread stays where it was.
+pub(crate) fn spawn_on(cpus: &CpuSet, program: &mut Command) -> io::Result<Child> {
+    let own = of(0).ok_or_else(io::Error::last_os_error)?;
+    let _ = set_cpus(cpus);
+    let child = program.spawn();
+    set_cpus(&own).and(child)
 }
 
 fn set_cpus(cpus: &CpuSet) -> io::Result<()> {

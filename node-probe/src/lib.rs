@@ -1,7 +1,7 @@
 //! Reads `/proc`, `/sys`, `/dev` and Slurm's files into the mapper's types.
 //!
 //! It never opens a GPU and makes no decisions. It only reads, but for [`affinity::bind`], with which a task
-//! moves itself. It serves the plugin and the command, and may change in any release.
+//! moves itself, [`env_file::in_home`] and [`mps`]. It serves the plugin and the command, and may change in any release.
 
 #![doc(hidden)]
 #![deny(unsafe_code)]
@@ -11,7 +11,9 @@ mod access;
 #[allow(unsafe_code)]
 pub mod affinity;
 mod drm;
+pub mod env_file;
 mod files;
+pub mod mps;
 mod network;
 mod nvidia;
 mod slurm;
@@ -21,7 +23,7 @@ use std::path::PathBuf;
 
 pub use files::read_text;
 use gres_mapper::mapping::Wanted;
-use gres_mapper::{DeviceFile, Error, Gpu, Node};
+use gres_mapper::{DeviceFile, Error, Gpu, Node, Vendor};
 pub use slurm::SlurmFiles;
 pub use topology::Core;
 
@@ -47,6 +49,16 @@ impl Probe {
     /// is not asked about another NVIDIA GPU: it has its own address, but perhaps a neighbour's minor.
     pub fn gpus_in_reach(&self, wanted: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
         Ok([self.nvidia_gpus_in_reach(wanted)?, self.drm_gpus()?].concat())
+    }
+
+    /// Whose driver the node has, by its control file alone; `None` if it has both NVIDIA's and AMD's.
+    pub fn driver(&self) -> Option<Vendor> {
+        match (self.exists("/dev/nvidiactl"), self.exists("/dev/kfd")) {
+            (true, true) => None,
+            (true, false) => Some(Vendor::Nvidia),
+            (false, true) => Some(Vendor::Amd),
+            (false, false) => Some(Vendor::Intel),
+        }
     }
 
     /// Adds where each GPU hangs, and the NUMA domains. What the kernel does not say stays unknown.

@@ -6,6 +6,8 @@ use crate::Probe;
 
 const CARDS: &str = "/sys/class/infiniband";
 const SLINGSHOT: &str = "/sys/class/cxi";
+/// The first half of a GID, which has eight groups of four digits.
+const SUBNET_PREFIX: usize = "fe80:0000:0000:0000".len();
 
 impl Probe {
     /// Every port of every card, each kind in PCI order. One whose state cannot be read counts as down.
@@ -79,6 +81,9 @@ impl Probe {
                 let mut port = Port::new(&card, number, rate.unwrap_or(0));
                 port.active = fact("state").starts_with("4:");
                 port.infiniband = fact("link_layer") == "InfiniBand";
+                if port.infiniband && port.active {
+                    port.subnet = fact("gids/0").get(..SUBNET_PREFIX).map(str::to_owned);
+                }
                 port.foreign_transport = !is_adapter && !port.infiniband;
                 port.adapter = adapter.map(PciAddress::first_function);
                 port.virtual_function = physical.is_some();

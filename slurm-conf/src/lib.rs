@@ -15,7 +15,7 @@ mod site;
 mod slurm;
 mod syntax;
 
-pub use first_node::{first_node, first_node_under};
+pub use first_node::first_by_name;
 pub use gres::{AutoDetect, GresConf, GresLine, Source};
 pub use hostlist::{expand, first, matches, nth, overlap, without};
 pub use order::{Detected, Managed, managed_gpus};

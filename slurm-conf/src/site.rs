@@ -2,8 +2,8 @@
 
 use gres_mapper::Error;
 
-use super::hostlist::{expand, nth};
-use super::syntax::{self, Load};
+use super::hostlist::{expand, matches};
+use super::syntax::{self, Line, Load};
 
 /// The settings of `slurmd`'s log, as they are written.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -37,22 +37,53 @@ impl Logging {
     }
 }
 
+/// More than any site runs on one host.
+const MAX_NODES_ON_HOST: usize = 64;
+
 /// The other nodes that `NodeHostname=` puts on the host of `node`.
 pub fn nodes_on_its_host(file: &str, node: &str, load: Load<'_>) -> Result<Vec<String>, Error> {
-    let mut hosted: Vec<(String, String)> = Vec::new();
+    let mut own = node.to_owned();
     syntax::read(file, load, &mut |line| {
-        if let (Some(names), Some(hosts)) = (line.get("NodeName"), line.get("NodeHostname")) {
-            for (at, name) in expand(names).unwrap_or_default().into_iter().enumerate() {
-                // One host may stand for all the line's nodes.
-                hosted.extend(nth(hosts, at).or(nth(hosts, 0)).map(|host| (name, host)));
-            }
+        let mut hosted = hosted_if(line, "NodeName", node).into_iter();
+        if let Some((_, host)) = hosted.find(|(name, _)| name == node) {
+            own = host;
         }
         Ok(())
     })?;
-    let own = hosted.iter().find(|(name, _)| name == node);
-    let own = own.map_or(node, |(_, host)| host);
-    let others = hosted
-        .iter()
-        .filter(|(name, host)| host == own && name != node);
-    Ok(others.map(|(name, _)| name.clone()).collect())
+    let mut others = Vec::new();
+    syntax::read(file, load, &mut |line| {
+        let hosted = hosted_if(line, "NodeHostname", &own).into_iter();
+        others.extend(
+            hosted
+                .filter(|(name, host)| *host == own && name != node)
+                .map(|(name, _)| name),
+        );
+        if others.len() > MAX_NODES_ON_HOST {
+            return Err(line.error(format!(
+                "over {MAX_NODES_ON_HOST} nodes run on one host; correct NodeHostname="
+            )));
+        }
+        Ok(())
+    })?;
+    Ok(others)
+}
+
+/// Each of the line's nodes with its host, if its `key` lists `wanted`. No other line is expanded.
+fn hosted_if(line: &Line, key: &str, wanted: &str) -> Vec<(String, String)> {
+    if line
+        .get(key)
+        .is_none_or(|list| matches(list, wanted) != Ok(true))
+    {
+        return Vec::new();
+    }
+    let listed = |key| {
+        line.get(key)
+            .and_then(|list| expand(list).ok())
+            .unwrap_or_default()
+    };
+    // One host may stand for all the line's nodes.
+    listed("NodeName")
+        .into_iter()
+        .zip(listed("NodeHostname").into_iter().cycle())
+        .collect()
 }

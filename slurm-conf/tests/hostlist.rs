@@ -39,37 +39,19 @@ fn a_malformed_or_endless_name_is_refused() {
 
 #[test]
 fn the_node_of_task_0() {
-    let groups = "SLURM_JOB_NODELIST_HET_GROUP_0=z[8-9] SLURM_JOB_NODELIST_HET_GROUP_1=a[1-2]";
+    let groups = "SLURM_HET_SIZE=2";
     let switches = "SLURM_TOPOLOGY_ADDR_PATTERN=switch.node SLURM_JOB_SLUID=s1";
     for (nodes, more, expected) in [
         ("gpu[007-012,3],a", "", Some("gpu007")),
         ("r[1-2]n[03-04]", "", Some("r1n03")),
-        (
-            "n[1-99999]",
-            "SLURM_GPU_REMAP_FIRST_NODE=n500",
-            Some("n500"),
-        ),
-        (
-            "n[1-2]",
-            "SLURM_DISTRIBUTION=arbitrary SLURM_ARBITRARY_NODELIST=n2,n1,n2",
-            Some("n2"),
-        ),
-        (
-            "n[1-2]",
-            "SLURM_DISTRIBUTION=block SLURM_ARBITRARY_NODELIST=n2,n1,n2",
-            Some("n1"),
-        ),
-        ("a[1-2],z[8-9]", groups, Some("z8")),
+        ("n[1-99999]", "SLURM_DISTRIBUTION=block", Some("n1")),
+        ("n[1-2]", "SLURM_DISTRIBUTION=arbitrary", None),
+        ("a[1-2],z[8-9]", groups, None),
         ("a2", groups, Some("a2")),
         ("n[1-", "", None),
         ("n[1-4]", switches, None),
         ("a[1-2],z[8-9]", &format!("{groups} {switches}"), None),
         ("a2", &format!("{groups} {switches}"), Some("a2")),
-        (
-            "n[1-4]",
-            &format!("{switches} SLURM_GPU_REMAP_FIRST_NODE=n3"),
-            Some("n3"),
-        ),
         (
             "n[1-4]",
             &format!("{switches} SLURM_DISTRIBUTION=cyclic"),
@@ -92,7 +74,7 @@ fn the_node_of_task_0() {
             .map(|word| word.split_once('=').unwrap())
             .collect();
         assert_eq!(
-            slurm_conf::first_node(&env).as_deref(),
+            slurm_conf::first_by_name(&env).as_deref(),
             expected,
             "{variables}"
         );

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
-use gres_mapper::{Error, Mode, Policy, Request};
+use gres_mapper::{Error, Mode, Request};
 
 use crate::ffi::headers::IS_CHECKED;
 
@@ -97,11 +97,11 @@ impl<'a> Config<'a> {
         config
     }
 
-    /// The policy in force, or `None` if the step is to be left alone.
-    pub fn policy(&self) -> Option<Policy> {
+    /// The words in force, or `None` if the step is to be left alone.
+    pub fn words(&self) -> Option<Request> {
         let flag = self.flag.clone().map(Result::unwrap_or_default);
-        let request = flag.or(self.default)?;
-        (request.mode != Mode::Off).then(|| Policy::new(request))
+        flag.or(self.default)
+            .filter(|words| words.mode != Mode::Off)
     }
 
     /// Fails if words reached the node that `srun` would have refused.

@@ -1,42 +1,23 @@
 //! In `srun`, `sbatch` and `salloc`, as the user.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::ffi::CStr;
+use std::net::ToSocketAddrs;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use gres_mapper::mapping::before_launch;
-use gres_mapper::slurm::{Launch, SrunOptions, StepPart, lifted_binding};
+use gres_mapper::slurm::{Launch, SrunOptions, StepPart, overridden_tasks};
 use gres_mapper::variables::is_relevant;
-use gres_mapper::{Environment, Policy};
-use slurm_spank::SpankHandle;
+use gres_mapper::{Environment, Request};
+use slurm_spank::{Context, SpankHandle};
 
-use crate::ffi::{self, CommandEnvironment, ParsedOptions};
+use crate::ffi::{CommandEnvironment, Layout, ParsedOptions};
 
-/// What `prepare` has found. It runs once for each component of a heterogeneous step.
-struct Prepared {
-    launch: Option<Launch>,
-    /// The components whose binding is to be lifted.
-    to_lift: Vec<Component>,
-}
-
-static PREPARED: Mutex<Prepared> = Mutex::new(Prepared {
-    launch: None,
-    to_lift: Vec::new(),
-});
-
-fn prepared() -> MutexGuard<'static, Prepared> {
-    PREPARED.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Tells a component from the others, after `srun` has copied and sorted their options.
-struct Component {
-    het_group: String,
-    /// Empty if `srun` has yet to imply it.
-    tres_bind: String,
-}
-
-/// The first component gets its number only after parsing.
-fn het_group(options: &ParsedOptions) -> String {
-    options.get(c"het-group").unwrap_or_else(|| "0".to_owned())
-}
+/// Slurm hands a job's flag on in these, to its steps but also to every job that it submits.
+const JOBS_FLAG: [&str; 2] = [
+    "_SLURM_SPANK_OPTION_gpu_remap_gpu_remap",
+    "SLURM_SPANK__SLURM_SPANK_OPTION_gpu_remap_gpu_remap",
+];
 
 fn own_environment() -> Environment {
     let variables = std::env::vars_os().filter_map(|(name, value)| {
@@ -48,101 +29,135 @@ fn own_environment() -> Environment {
 
 /// Run in a mapped task, the command would hand that task's mapping on to the new step or job. This comes
 /// before it reads its options, since `srun` takes `SLURM_CPU_BIND` for one.
-pub(crate) fn remove_leftovers(command_env: &CommandEnvironment) {
-    for change in before_launch(&own_environment()) {
+pub(crate) fn remove_leftovers(context: Context, command_env: &CommandEnvironment) {
+    let env = own_environment();
+    for change in before_launch(&env) {
         command_env.set(&change.name, change.value.as_deref());
+    }
+    let makes_a_job = context == Context::Allocator || env.get("SLURM_JOB_ID").is_none();
+    if makes_a_job {
+        JOBS_FLAG
+            .iter()
+            .for_each(|name| command_env.set(name, None));
     }
 }
 
-/// Before anything is allocated: decides whether to lift the binding, and tells the nodes.
-pub(crate) fn prepare(policy: Policy, command_env: &CommandEnvironment) {
-    let Some(parsed) = ParsedOptions::current() else {
-        return;
+fn read(parsed: &ParsedOptions) -> SrunOptions {
+    let number = |name: &CStr| {
+        parsed
+            .is_set(name)
+            .then(|| parsed.get(name)?.parse().ok())?
     };
-    let options = SrunOptions {
+    SrunOptions {
         tres_bind: parsed.get(c"tres-bind").unwrap_or_default(),
         tres_bind_given: parsed.is_set(c"tres-bind"),
         gpu_bind_given: parsed.is_set(c"gpu-bind"),
         tres_per_task: parsed.get(c"tres-per-task").unwrap_or_default(),
-        tasks_per_gpu: parsed.is_set(c"ntasks-per-gpu") || parsed.is_set(c"ntasks-per-tres"),
+        tasks_per_gpu: number(c"ntasks-per-gpu").or(number(c"ntasks-per-tres")),
+        threads_per_core: parsed
+            .get(c"threads-per-core")
+            .and_then(|threads| threads.parse::<u8>().ok())
+            .map(usize::from),
         sharing: parsed
             .get(c"gres-flags")
             .is_some_and(|flags| flags.contains("allow-task-sharing")),
         external_launcher: parsed.is_set(c"external-launcher"),
+    }
+}
+
+/// Before anything is allocated, and once for each component of a heterogeneous step.
+pub(crate) fn tell_nodes(words: Option<Request>, command_env: &CommandEnvironment) {
+    static IS_LATER_COMPONENT: AtomicBool = AtomicBool::new(false);
+    let expects_mapping = words.is_some_and(|words| words.mode.maps());
+    if expects_mapping {
+        command_env.set(Launch::EXPECTED, Some("1"));
+    }
+    let Some(parsed) = ParsedOptions::current() else {
+        return;
     };
     let env = own_environment();
-    // Under --async, srun calls no later hook.
-    let is_async = parsed.is_set(c"async");
-    let own = if is_async {
-        Launch::decide_early(policy, &options, &env)
-    } else {
-        Launch::decide(policy, &options, &env)
+    let is_only_one = !IS_LATER_COMPONENT.swap(true, SeqCst);
+    match words {
+        Some(words) if expects_mapping && is_only_one && !words.site_default => {
+            check_number_of_tasks(words, &parsed, &env)
+        }
+        _ => {}
+    }
+    if let Some(binding) = read(&parsed).own_binding(&env).filter(|_| expects_mapping) {
+        parsed.set(c"tres-bind", &binding);
+    }
+    // Components share this environment, so each is told its own later.
+    let launch = is_only_one.then(|| Launch::new(&read(&parsed), &env).to_string());
+    command_env.set(Launch::VARIABLE, launch.as_deref());
+}
+
+fn check_number_of_tasks(words: Request, parsed: &ParsedOptions, env: &Environment) {
+    let arguments: Vec<String> = std::env::args_os()
+        .map(|word| word.to_string_lossy().into_owned())
+        .collect();
+    // The nodes may be a range.
+    let number = |name: &CStr| parsed.get(name)?.split('-').next()?.parse().ok();
+    let (Some(tasks), Some(nodes)) = (number(c"ntasks"), number(c"nodes")) else {
+        return;
     };
-    if !own.lifted {
-        if let Some(binding) = options.own_binding(policy, &env) {
-            parsed.set(c"tres-bind", Some(&binding));
-        }
-    } else if is_async {
-        parsed.set(c"tres-bind", options.lifted_early().as_deref());
-    }
-
-    if parsed.is_set(c"preserve-env") {
-        let threads = parsed.get(c"threads-per-core");
-        let is_limit = |threads: &String| threads.parse::<u8>().is_ok();
-        command_env.set(Launch::THREADS, threads.filter(is_limit).as_deref());
-    }
-
-    let mut prepared = prepared();
-    if policy.words.torch && prepared.launch.is_some() {
-        command_env.set(Launch::HETEROGENEOUS, Some("1"));
-    }
-    if own.lifted {
-        prepared.to_lift.push(Component {
-            het_group: het_group(&parsed),
-            tres_bind: options.tres_bind,
-        });
-    }
-    let launch = prepared.launch.map_or(own, |earlier| earlier.merge(own));
-    prepared.launch = Some(launch);
-    command_env.set(Launch::variable(policy), Some(&launch.to_string()));
-}
-
-/// Just before the tasks are launched. Any earlier, `srun` would imply a binding again for
-/// `--ntasks-per-gpu`, and would export the lifted one to nested steps.
-pub(crate) fn lift_bindings() {
-    let prepared = prepared();
-    for options in ParsedOptions::of_all_components() {
-        let tres_bind = options.get(c"tres-bind").unwrap_or_default();
-        let is_this = |component: &Component| {
-            let implied_since =
-                component.tres_bind.is_empty() && tres_bind.starts_with("gres/gpu:single:");
-            component.het_group == het_group(&options)
-                && (component.tres_bind == tres_bind || implied_since)
-        };
-        if prepared.to_lift.iter().any(is_this) {
-            options.set(c"tres-bind", lifted_binding(&tres_bind).as_deref());
+    if let Some(warning) = overridden_tasks(&arguments, tasks, nodes, &read(parsed), env) {
+        log::error!("{warning}");
+        if words.strict {
+            crate::ffi::exit();
         }
     }
 }
 
-/// Once Slurm has laid the step out: asks it which node has task 0, and tells the others.
-pub(crate) fn tell_first_node(spank: &SpankHandle) {
+/// Once Slurm has laid the step out. `srun --async` does not come here.
+pub(crate) fn tell_components(
+    spank: &SpankHandle,
+    words: Option<Request>,
+    layout: &dyn Fn() -> Option<Layout>,
+) {
     let components = ParsedOptions::of_all_components();
-    if components.len() < 2 && spank.job_nnodes().is_ok_and(|nodes| nodes == 1) {
-        return;
+    let mut first_node = None;
+    if words.is_some_and(|words| words.torch) {
+        let layout = if components.len() > 1 {
+            layout_with_task_0(spank, &components)
+        } else {
+            layout()
+        };
+        first_node = layout.map(|layout| name_and_address(&layout));
     }
-    let (Ok(job), Ok(step)) = (spank.job_id(), spank.job_stepid()) else {
-        return;
-    };
-    let lists: Vec<String> = components.iter().map(het_group).collect();
-    let part = StepPart::with_task_0(job, &lists, &own_environment());
-    let Some(node) = ffi::node_of_task_0(part, step) else {
-        return;
-    };
     // A variable that srun gained now would reach only one component.
-    for options in components {
-        let exported = options.get(c"export").unwrap_or("ALL".to_owned());
-        let with_node = format!("{}={node},{exported}", Launch::FIRST_NODE);
-        options.set(c"export", Some(&with_node));
+    for parsed in &components {
+        let mut items = Vec::new();
+        if std::env::var_os(Launch::VARIABLE).is_none() {
+            let launch = Launch::new(&read(parsed), &own_environment());
+            items.push(format!("{}={launch}", Launch::VARIABLE));
+        }
+        items.extend(
+            first_node
+                .as_ref()
+                .map(|node| format!("{}={node}", Launch::FIRST_NODE)),
+        );
+        if !items.is_empty() {
+            items.push(parsed.get(c"export").unwrap_or("ALL".to_owned()));
+            parsed.set(c"export", &items.join(","));
+        }
     }
+}
+
+/// The hook is handed the layout of whichever component is ready first, so this takes a question to the controller.
+fn layout_with_task_0(spank: &SpankHandle, components: &[ParsedOptions]) -> Option<Layout> {
+    // The first component gets its number only after parsing.
+    let het_group = |parsed: &ParsedOptions| parsed.get(c"het-group").unwrap_or("0".to_owned());
+    let groups: Vec<String> = components.iter().map(het_group).collect();
+    let part = StepPart::with_task_0(spank.job_id().ok()?, &groups, &own_environment());
+    Layout::of_part(part, spank.job_stepid().ok()?)
+}
+
+fn name_and_address(layout: &Layout) -> String {
+    let name = &layout.first_node;
+    if (name.as_str(), 0).to_socket_addrs().is_ok() {
+        return name.clone();
+    }
+    layout
+        .address()
+        .map_or(name.clone(), |address| format!("{name}/{address}"))
 }

@@ -83,6 +83,10 @@ def costliest():
     compare_launches({WORDS[-1]: (LOADED, f"{MODES[WORDS[-1]]} true")}, {1: 800, 8: 350, 48: 200})
 
 
+def crowded():
+    compare_launches({WORDS[-1]: (LOADED, f"{MODES[WORDS[-1]]} true")}, {480: 40})
+
+
 def hook_costs(tasks, plugstack, flag):
     """Each hook's µs and page faults, for each task."""
     HOOKS.write_text("")
@@ -177,5 +181,5 @@ if sys.argv[1:] != ["in_task"]:
         path.write_text(text)
         path.chmod(0o777)
     subprocess.run(["salloc", "-Q", "--no-shell", "--exclusive", "--gpus=8"], check=True, user=2000)
-for part in sys.argv[1:] or ["launch", "costliest", "hooks", "calls", "memory", "wrappers"]:
+for part in sys.argv[1:] or ["launch", "costliest", "crowded", "hooks", "calls", "memory", "wrappers"]:
     globals()[part]()

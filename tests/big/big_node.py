@@ -35,8 +35,8 @@ class Launch:
 
     def following(self, remedy):
         """Each launch that the remedy names."""
-        if found := re.search(r"use (-c\d+)", remedy):
-            yield replace(self, step=f"{self.step} {found[1]}")
+        if "add --overcommit to srun" in remedy:
+            yield replace(self, step=f"{self.step} --overcommit")
         if "no -c, and --exclusive only on sbatch or salloc" in remedy:
             yield self.without_c()
         if "no -c or --exact on srun" in remedy:

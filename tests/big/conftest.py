@@ -37,5 +37,5 @@ def pytest_collection_modifyitems(items):
 
 def pytest_terminal_summary(terminalreporter):
     for row, count in NEAR.items():
-        shares = (f"{way} {100 * count[way] / count['tasks']:.0f}%" for way in ("off", "per-task", "per-task,cpus"))
+        shares = (f"{way} {100 * count[way] / count['tasks']:.0f}%" for way in count if way != "tasks")
         terminalreporter.write_line(f"near, of {count['tasks']} tasks in '{row}': {', '.join(shares)}")

@@ -21,7 +21,7 @@ OWNING = {
     "a -c that does not": Launch(f"{WHOLE} -n{{g}} -c2", "--gpus-per-task=1"),
     "--exclusive on srun": Launch(None, f"--exclusive {EACH}"),
     "an odd -c": Launch(WHOLE, f"{EACH} -c3"),
-    "half the job's GPUs": Launch(WHOLE, "-n{half} --gpus-per-task=1"),
+    "--overcommit": Launch(f"{WHOLE} -n{{g}} -c2", "--gpus-per-task=1 --overcommit"),
 }
 SHARING = {
     "a shared node": Launch(None, "-n{half} -c2 --gpus-per-task=1"),
@@ -43,13 +43,17 @@ def sized(launch, machine):
 
 
 def verdicts(result):
-    """By task, what `verbose` says of its CPUs."""
-    found = re.findall(r"gpu-remap: task (\d+): .*?; it (runs on .*?); CUDA", result.err)
-    return [text for _, text in sorted(found, key=lambda pair: int(pair[0]))]
+    """By task, whether `verbose` calls it near."""
+    found = re.findall(r"gpu-remap: task (\d+): .*, (near|far)", result.err)
+    return [text == "near" for _, text in sorted(found, key=lambda pair: int(pair[0]))]
+
+
+def remedies(result):
+    return re.findall(r"gpu-remap: for far tasks: (.*)", result.err)
 
 
 def remarks(result):
-    return [line for line in result.messages if not line.startswith("gpu-remap: task ")]
+    return [line for line in result.messages if not line.startswith(("gpu-remap: task ", "gpu-remap: for far"))]
 
 
 def assert_sound(node, stock, moved, set_aside=0):
@@ -86,16 +90,13 @@ def assert_explained(node, launch, stock, moved):
 
 def assert_remedies_work(node, launch, result):
     tasks = node.tasks(result)
-    assert [", near its GPU" in text for text in verdicts(result)] == [task.is_near for task in tasks]
-    far = [(task, text.split("); ", 1)[1]) for task, text in zip(tasks, verdicts(result)) if not task.is_near]
-    for remedy in {remedy for _, remedy in far if "numa_node_as_socket" not in remedy}:
+    assert verdicts(result) == [task.is_near for task in tasks] and bool(remedies(result)) != all(verdicts(result))
+    for remedy in (remedy for remedy in remedies(result) if "numa_node_as_socket" not in remedy):
         launches = list(launch.following(remedy))
-        assert launches or remedy.endswith("no flag would change that"), remedy
-        gpus = [task.gpus for task, own in far if own == remedy]
+        assert launches, remedy
         for followed in launches:
             (after,) = node.launch(followed, "--gpu-remap=per-task,cpus")
-            cured = [task for task in node.tasks(after) if task.gpus in gpus] or node.tasks(after)
-            assert all(task.is_near for task in cured), (remedy, followed)
+            assert all(task.is_near for task in node.tasks(after)), (remedy, followed)
 
 
 @pytest.mark.parametrize(("machine", "name"), CASES)
@@ -105,9 +106,13 @@ def test_a_job_script(node, figures, name):
     ways = ["", "--gpu-remap=per-task", *(way.format("per-task,cpus,verbose,strict") for way in WAYS.values())]
     results = node.launch(launch, *ways)
     stock, placed, moved, by_exec = map(node.tasks, results)
-    assert_sound(node, stock, moved)
+    if name != "--overcommit":
+        assert_sound(node, stock, moved)
     assert [(task.cpus, task.gpus) for task in by_exec] == [(task.cpus, task.gpus) for task in moved]
     assert [task.cpus for task in placed] == [task.cpus for task in stock]
+    assert sum(task.is_near for task in moved) >= sum(task.is_near for task in placed)
+    if name == "--overcommit":
+        assert all(len(task.cpus) == 2 and task.is_near for task in moved)
     if "thread" in name:
         assert all(len(node.cores(task.cpus)) == len(task.cpus) for task in moved)
 
@@ -121,6 +126,31 @@ def test_a_job_script(node, figures, name):
     figures[name]["tasks"] += len(stock)
     for way, tasks in {"off": stock, "per-task": placed, "per-task,cpus": moved}.items():
         figures[name][way] += sum(task.is_near for task in tasks)
+
+
+@pytest.mark.parametrize(
+    "machine", [pytest.param(name, marks=[pytest.mark.sample] * (name == "dgx")) for name in MACHINES]
+)
+def test_on_a_whole_node_every_task_is_near_with_all_half_or_one_of_the_gpus(node, figures):
+    node.configure()
+    count = len(node.machine.gpus)
+    for name, tasks in {"all the GPUs": count, "half the GPUs": count // 2, "one GPU": 1}.items():
+        launch = Launch(f"--exclusive --gpus={count}", f"-n{tasks} --gpus-per-task=1")
+        results = node.launch(launch, "", *(way.format("per-task,cpus,strict") for way in WAYS.values()))
+        stock, moved, by_exec = map(node.tasks, results)
+        assert all(task.is_near for task in moved + by_exec) and not any(result.messages for result in results)
+        assert sum(len(task.cpus) for task in moved) == len(set().union(*(task.cpus for task in moved)))
+        assert_explained(node, launch, stock, moved)
+        figures[name].update({"tasks": tasks, "off": sum(task.is_near for task in stock), "per-task,cpus": tasks})
+
+
+@pytest.mark.parametrize("machine", ["dgx", "dell"])
+def test_explain_follows_each_distribution(node):
+    node.configure()
+    for form in ("block:block", "block:fcyclic", "cyclic:cyclic", "plane=2"):
+        for flags in ("-c4", "--cpu-bind=cores"):
+            launch = sized(Launch(WHOLE, f"{EACH} {flags} -m {form}"), node.machine)
+            assert_explained(node, launch, *map(node.tasks, node.launch(launch, "", "--gpu-remap=per-task,cpus")))
 
 
 @pytest.mark.parametrize("machine", MACHINES)
@@ -151,5 +181,5 @@ def test_without_the_word_cpus_unbound_tasks_are_far_and_the_remedy_is_that_word
     launch = sized(FILLING["no CPU flags"], node.machine)
     (result,) = node.launch(launch, "--gpu-remap=per-task,verbose")
     assert not any(task.is_near for task in node.tasks(result)) and not remarks(result)
-    (flag,) = {re.fullmatch(r".* far from its GPU .*; use (\S+)", text)[1] for text in verdicts(result)}
+    (flag,) = (remedy.removeprefix("use ") for remedy in remedies(result))
     assert all(task.is_near for task in node.tasks(*node.launch(launch, flag)))

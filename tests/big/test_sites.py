@@ -4,7 +4,7 @@ import pytest
 from big_node import WAYS, Launch
 from cluster import PLUGIN
 from machines import MACHINES
-from test_job_scripts import FILLING, OWNING, assert_remedies_work, assert_sound, remarks, sized, verdicts
+from test_job_scripts import FILLING, OWNING, assert_remedies_work, assert_sound, remarks, remedies, sized
 
 MOVED = [way.format("per-task,cpus,verbose") for way in WAYS.values()]
 WHOLE = "--exclusive --gpus=8"
@@ -49,7 +49,7 @@ def test_a_site_that_counts_cores_as_cpus(node):
     launch = sized(Launch("--exclusive --gpus={g}", "-n{g} -c1 --gpus-per-task=1"), node.machine)
     (result,) = node.launch(launch, MOVED[0])
     # Slurm takes each socket's lowest cores, which are near where a socket is one NUMA domain.
-    expected = ["use -c2," in remark for remark in remarks(result)]
+    expected = ["add --overcommit" in remark for remark in remarks(result)]
     assert expected == [True] * (node.machine.domains_in_socket > 1)
     assert_remedies_work(node, launch, result)
 
@@ -82,12 +82,14 @@ def test_specialised_cores_and_threads(node):
     node.configure(node=shape(node, "CoreSpecCount=4"))
     stock, moved, by_exec, result = compared(node, Launch(WHOLE, "-n8 --gpus-per-task=1"))
     assert union(moved) == union(by_exec) == union(stock) and len(node.cores(union(stock))) % 4 == 0
-    assert ["no flag helps" in remark for remark in remarks(result)] == [True] * (not all(t.is_near for t in moved))
+    assert ["cores are set aside" in remark for remark in remarks(result)] == [True] * (
+        not all(t.is_near for t in moved)
+    )
 
 
 @pytest.mark.parametrize("machine", ["dgx"])
 def test_a_sites_default_makes_no_remark(node):
-    node.configure(plugstack=[f"required {PLUGIN} default=per-task,cpus"])
+    node.configure(plugstack=[f"required {PLUGIN} default=auto,cpus"])
     (result,) = node.launch(sized(OWNING["a -c that does not"], node.machine), "")
     assert not all(task.is_near for task in node.tasks(result)) and not result.messages
 
@@ -101,7 +103,7 @@ def test_enforce_binding_makes_a_job_on_a_shared_node_wait_for_near_cores(node):
     launch = Launch(None, "-n2 -c2 --gpus=1")
     (result,) = node.launch(launch, MOVED[0])
     assert not any(task.is_near for task in node.tasks(result))
-    (remedy,) = {text.split("); ")[1] for text in verdicts(result)}
+    (remedy,) = remedies(result)
     (followed,) = launch.following(remedy)
     node.run("(until squeue -ht PD | grep -q .; do sleep 1; done; scancel -n beside) &>/dev/null &")
     assert all(task.is_near for task in node.tasks(*node.launch(followed, MOVED[0])))
@@ -113,7 +115,7 @@ def test_numa_node_as_socket_brings_a_job_on_a_shared_node_near(node):
     node.configure()
     launch = Launch(None, "-n2 -c2 --gpus=1")
     (result,) = node.launch(launch, MOVED[0])
-    (remedy,) = {text.split("); ")[1] for text in verdicts(result)}
+    (remedy,) = remedies(result)
     assert "SlurmdParameters=numa_node_as_socket" in remedy
     lines = [f"Name=gpu File=/dev/nvidia{at} Cores={4 * own}-{4 * own + 3}" for at, own in enumerate(node.machine.gpus)]
     node.configure(

@@ -35,6 +35,8 @@ try() {
   rm -f report.*
   eval "$3" 2>&1 </dev/null
   status=$?
+  # A task that was meant to die is no failure.
+  [[ -e report.died ]] && ((status == 1)) && status=0
   ((status == 0)) || scancel -p "$SLURM_PARTITION"
   settle
   cat report.* 2>/dev/null

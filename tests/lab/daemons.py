@@ -63,6 +63,7 @@ def make_slurm_conf(root: Path, node: Node, options: argparse.Namespace) -> None
 
 def slurm_files(node: Node, options: Site) -> dict[str, str]:
     """A node with a "shape" really has those CPUs. Any other pretends to, on the lab's two."""
+    memory = node.get("memory", 1000)
     shape = node.get("shape", f"Sockets=2 CoresPerSocket={node.get('cores_per_socket', 24)} ThreadsPerCore=1")
     gres = node.get("gres", f"gpu:{len(node['slurm_minors'])}") + node.get("more_gres", "")
     settings = [
@@ -90,7 +91,7 @@ def slurm_files(node: Node, options: Site) -> dict[str, str]:
     replaced = {line.split("=")[0] for line in options.slurm_conf}
     settings = [line for line in settings if line.split("=")[0] not in replaced] + options.slurm_conf
     settings += (
-        f"NodeName=n{i} NodeHostname=lab NodeAddr=127.0.0.1 Port={17000 + i} {shape} RealMemory=1000 Gres={gres}"
+        f"NodeName=n{i} NodeHostname=lab NodeAddr=127.0.0.1 Port={17000 + i} {shape} RealMemory={memory} Gres={gres}"
         for i in range(1, options.nodes + 1)
     )
     cgroup = [f"CgroupPlugin=cgroup/{options.cgroup}", f"ConstrainDevices={options.constrain}"]

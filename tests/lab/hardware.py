@@ -145,6 +145,7 @@ def make_network_cards(sysfs: Path, node: Node) -> None:
         write(card / "ports/1/phys_state", "5: LinkUp\n" if up else "3: Disabled\n")
         write(card / "ports/1/link_layer", nic.get("link_layer", "InfiniBand") + "\n")
         write(card / "ports/1/rate", nic.get("rate", "200 Gb/sec (4X HDR)") + "\n")
+        write(card / "ports/1/gids/0", f"{nic.get('subnet', 'fe80:0000:0000:0000')}:0c42:a103:0000:{number:04x}\n")
         write(card / "node_type", nic.get("node_type", NODE_TYPES.get(nic["name"][:5], "1: CA")) + "\n")
         link(card / "device", pci)
         if "physfn" in nic:

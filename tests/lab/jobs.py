@@ -1,6 +1,7 @@
 """Random jobs, as shell commands with @JOB@, @STEP@ and @MAP@ where the flag or `gpu-remap exec` may go.
 
-Each step reports under a role: "first" and "second" are mapped, and "unmapped" is a later step or job that opts out.
+Each step reports under a role: "first", "second" and "outer" are mapped, and "unmapped" is a later step or job that
+opts out.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Job:
 
 
 def report(role: str) -> str:
-    return f"{'@MAP@ ' * (role != 'unmapped')}/opt/report {role}"
+    return f"{'@MAP@ ' * (role != 'unmapped')}/opt/job-report {role}"
 
 
 def binding(chance: Random, gpus: int) -> str:
@@ -98,8 +99,10 @@ def make_job(chance: Random, node: Node, free: dict[str, list[int]]) -> Job:
 
     variables = users_variables(chance, node)
     assignments = "".join(f"{name}={value} " for name, value in variables.items())
-    srun = f"{assignments}timeout 20 srun -I3 @STEP@"
     shape = chance.choice(SHAPES + ["het", "het-job"] * (len(free) > 1))
+    # spy.c makes task 1 late, or ends it before it starts.
+    mishap = chance.choice(["", "", "", "LATE", "DIES"]) if shape in ("srun", "job", "het", "het-job") else ""
+    srun = f"{assignments}{f'SLURM_LAB_{mishap}=1 ' * bool(mishap)}timeout 20 srun -I3 @STEP@"
     if shape == "srun":
         return Job(shape, f"{srun} {flags(sizes, True)} {report('first')}", variables)
     if shape == "het":
@@ -118,14 +121,14 @@ def make_job(chance: Random, node: Node, free: dict[str, list[int]]) -> Job:
         step = f"-O -n{chance.randint(len(sizes), sum(sizes))} " * (chance.random() < 0.3)
         step += extras(chance, min(sizes), True)
     script = f"{srun} {step} {report('first')}"
-    opting_out = f"timeout 20 srun -I3 --overlap --gpu-remap=off {step} {report('unmapped')}"
+    opting_out = f"SLURM_GPU_REMAP=off timeout 20 srun -I3 --overlap --gpu-remap=off {step} {report('unmapped')}"
     from_task = {
         "nested": script.replace("srun ", "srun --overlap "),
         "nested-opt-out": opting_out,
-        "submit": f"submit --gpu-remap=off --gpus=1 --wrap '{report('unmapped')}'",
+        "submit": f"SLURM_GPU_REMAP=off submit --gpu-remap=off --gpus=1 --wrap '{report('unmapped')}'",
     }
     if shape in from_task:
-        in_task = shlex.quote(f"[ $SLURM_PROCID != 0 ] || {from_task[shape]}")
+        in_task = shlex.quote(f"/opt/job-report outer; [ $SLURM_PROCID != 0 ] || {from_task[shape]}")
         script = f"{srun} @MAP@ bash -c {in_task}"
     elif shape == "pair":
         script = f"{script} & {srun} --overlap {flags(sizes, True)} {report('second')} && wait $!"

@@ -37,17 +37,26 @@ def pick(devices: list[Node], selection: str | None, skips_repeats: bool = False
     return chosen
 
 
-def rocm(node: Node, report: Report) -> list[int]:
-    """ROCr filters the KFD nodes that it can open; HIP and OpenCL each index what is left.
+def rocr(node: Node, report: Report) -> list[Node]:
+    """ROCr filters the KFD nodes that it can open; HIP and OpenCL each index what is left."""
+    present = [gpu for gpu in node["gpus"] if gpu["minor"] in numbers(report["render"])]
+    return pick(present, report.get("ROCR_VISIBLE_DEVICES"))
 
-    HIP reads CUDA's variable only if its own is not set at all: an empty one hides every GPU.
-    """
-    left = pick(
-        [gpu for gpu in node["gpus"] if gpu["minor"] in numbers(report["render"])], report.get("ROCR_VISIBLE_DEVICES")
-    )
-    hip = pick(left, report.get("HIP_VISIBLE_DEVICES", report.get("CUDA_VISIBLE_DEVICES")), skips_repeats=True)
-    opencl = pick(left, report.get("GPU_DEVICE_ORDINAL"))
-    return [gpu["minor"] for gpu in hip if gpu in opencl]
+
+def hip(node: Node, report: Report) -> list[int]:
+    """HIP reads CUDA's variable only if its own is not set at all: an empty one hides every GPU."""
+    selection = report.get("HIP_VISIBLE_DEVICES", report.get("CUDA_VISIBLE_DEVICES"))
+    return [gpu["minor"] for gpu in pick(rocr(node, report), selection, skips_repeats=True)]
+
+
+def real_hip_agrees(node: Node, report: Report) -> bool:
+    """For a report as its task wrote it, in a lab with the real HIP."""
+    return report["hip"] == ",".join(map(str, hip(node, report)))
+
+
+def rocm(node: Node, report: Report) -> list[int]:
+    opencl = [gpu["minor"] for gpu in pick(rocr(node, report), report.get("GPU_DEVICE_ORDINAL"))]
+    return [minor for minor in hip(node, report) if minor in opencl]
 
 
 def tiles(node: Node, report: Report) -> list[tuple[int, int]]:
@@ -76,11 +85,13 @@ def level_zero(node: Node, report: Report) -> list[int]:
     ]
 
 
-def sharing_tiles(node: Node, reports: list[Report]) -> list[Report]:
+def sharing_tiles(node: Node, reports: list[Report], died: int = 0) -> list[Report]:
     """For the tasks of one step on one node under `per-task`, which may share out a card if no tile is left idle."""
     if node.get("vendor") != "intel":
         return reports
     used = " ".join(f"{minor}.{tile}" for report in reports for minor, tile in tiles(node, report))
+    if died:
+        used = " ".join(f"{gpu['minor']}.{tile}" for gpu in node["gpus"] for tile in range(gpu["tiles"]))
     return [report | {"tiles_of_peers": used} for report in reports]
 
 
@@ -111,9 +122,13 @@ def uses(node: Node, report: Report) -> list[int]:
 
 
 def in_container(report: Report, cleanenv: bool) -> Report:
-    """What Apptainer makes of a task's variables. A prefixed copy beats the plain one, with or without --cleanenv."""
+    """What Apptainer makes of a task's variables.
+
+    Under --cleanenv it keeps those that its file has passed on. A prefixed copy beats the plain one either way.
+    """
+    passed = report.get("passed", "").split(",")
     # The report's other facts have names in lower case.
-    inside = {name: value for name, value in report.items() if name.islower() or not cleanenv}
+    inside = {name: value for name, value in report.items() if name.islower() or name in passed or not cleanenv}
     for prefix in ("SINGULARITYENV_", "APPTAINERENV_"):
         inside |= {name.removeprefix(prefix): value for name, value in report.items() if name.startswith(prefix)}
     return inside

@@ -14,7 +14,11 @@ from roots import CACHE
 HERE = Path(__file__).parent
 # On each node, half of these are beside each CPU.
 HELD = {"n1": [1, 2, 5, 7], "n2": [0, 3, 4, 6]}
-JOB = "-N2 --gpus-per-node=4 --mincpus=16 --gres-flags=disable-binding"
+# Other jobs hold some of the lab's cores, and it has little memory.
+SITE = "--gres-flags=disable-binding"
+USUAL_HEADERS = ["--ntasks-per-node=1 --cpus-per-task=16", "--ntasks-per-node=4 --cpus-per-task=4"]
+# Stands in for a program, and reports how it was called.
+STAND_IN = '#!/bin/bash\ncalled="${0##*/} $*"; called=${called// /_} task-report called RANK CUDA_MPS_PIPE_DIRECTORY'
 
 
 @pytest.fixture(scope="session")
@@ -39,6 +43,22 @@ def printed(title):
     return re.search(rf"^## {title}\n\n```\w+\n(.*?)```", page, re.MULTILINE | re.DOTALL)[1]
 
 
+def submit(cluster, script, before="", flags=""):
+    """Runs a script of the page as it stands. The flags of `sbatch` beat its header."""
+    first, rest = script.split("\n", 1)
+    assert first == "#!/bin/bash" and rest.startswith("#SBATCH ")
+    return cluster.sbatch(f"{SITE} {flags}", rest, before=before, check=False)
+
+
+def with_stand_ins(lab, **options):
+    cluster = lab("crossed8", nodes=2, vendors=True, programs=True, changes={"memory": 16384}, **options)
+    scatter(cluster)
+    for name in ("python", "torchrun", "ray", "vllm", "docker"):
+        cluster.write(f"/usr/local/bin/{name}", STAND_IN)
+    cluster.write("/tmp/solver", STAND_IN)
+    return cluster
+
+
 @pytest.mark.parametrize(
     ("title", "program", "tasks", "each"),
     [
@@ -61,7 +81,7 @@ def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, progra
         cluster.write("/tmp/recipe.py", printed(title))
         result = cluster.run(f"{setup} python train.py")
     else:
-        result = cluster.sbatch(JOB, setup + printed(title))
+        result = submit(cluster, printed(title), setup)
     reports = parse_reports("\n".join(line for line in result.out.splitlines() if line.startswith("task=")))
     assert sorted(int(report["rank"]) for report in reports) == list(range(tasks)) and not result.messages
     assert {report["size"] for report in reports} == {str(tasks)}
@@ -80,7 +100,7 @@ def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, progra
 
 def test_the_pytorch_line_works_for_a_single_task(lab, frameworks):
     cluster = lab(bind=frameworks, copy=[f"{HERE}/devices.py:/tmp/devices.py", f"{HERE}/on_torch.py:/tmp/train.py"])
-    line = printed("PyTorch").replace("--ntasks-per-node=4", "-n1")
+    line = printed("PyTorch").splitlines()[-1].replace("--ntasks-per-node=4", "-n1")
     (report,) = cluster.run(f"export PATH={frameworks}/bin:$PATH\n{line}").reports
     assert (report["rank"], report["size"], report["total"]) == ("0", "1", "0")
 
@@ -90,7 +110,7 @@ def test_pytorch_finds_rank_0_where_switches_are_out_of_the_order_of_names(as_ro
     cluster = Cluster(Build("26.05"), "crossed8", nodes=2, topology=True, bind=frameworks, copy=copies)
     try:
         scatter(cluster)
-        result = cluster.sbatch(JOB, f"export PATH={frameworks}/bin:$PATH OMP_NUM_THREADS=1\n{printed('PyTorch')}")
+        result = submit(cluster, printed("PyTorch"), f"export PATH={frameworks}/bin:$PATH OMP_NUM_THREADS=1")
     finally:
         cluster.close()
     assert [report["node"] for report in result.reports] == ["n2"] * 4 + ["n1"] * 4 and not result.messages
@@ -100,7 +120,7 @@ def test_pytorch_finds_rank_0_where_switches_are_out_of_the_order_of_names(as_ro
 @pytest.mark.parametrize("constrain", ["yes", "no"])
 @pytest.mark.parametrize("title", ["A sweep with steps", "A sweep with xargs", "A sweep with GNU parallel"])
 def test_each_run_of_a_sweep_has_a_gpu_of_the_job_to_itself(lab, title, constrain):
-    cluster = lab("crossed8", constrain=constrain, programs=True)
+    cluster = lab("crossed8", constrain=constrain, programs=True, changes={"memory": 16384})
     cluster.leave_free(HELD["n1"])
     # It fails if another run has its GPU at the same time.
     cluster.write(
@@ -108,11 +128,73 @@ def test_each_run_of_a_sweep_has_a_gpu_of_the_job_to_itself(lab, title, constrai
         '#!/bin/bash\nlock=lock$SLURM_STEP_GPUS\nmkdir "$lock" && sleep 1 && rmdir "$lock" &&\n'
         "seed=$2 task-report seed LOCAL_RANK >report$2",
     )
-    job = "--gpus=4 -n4 -c8 --mem-per-cpu=10 --gres-flags=disable-binding"
-    result = cluster.sbatch(job, f"{printed(title)}\ncat report*")
+    result = submit(cluster, f"{printed(title)}\ncat report*")
     assert sorted(int(report["seed"]) for report in result.reports) == list(range(1, 21))
     assert not result.messages and "LOCAL_RANK" not in result.out
     assert {tuple(gpus) for gpus in cluster.uses(result)} == {(gpu,) for gpu in HELD["n1"]}
     if "steps" not in title:
         for report, (gpu,) in zip(result.reports, cluster.uses(result)):
             assert report["cpus"] == str(cluster.gpu(gpu)["numa"])
+
+
+def test_several_runs_or_ranks_on_each_gpu_have_its_daemon(lab):
+    cluster = with_stand_ins(lab)
+    cluster.write("/tmp/run", "#!/bin/bash\nstatus=$(cuda-status) task-report status >report$$; sleep 1")
+    cluster.run("cp run solver", root=True)
+    for title, runs, most in [
+        ("A sweep with several runs on each GPU", 20, 6),
+        ("MPI with several ranks on each GPU", 16, 2),
+    ]:
+        result = submit(cluster, f"{printed(title)}\ncat report*; rm report*")
+        assert [report["status"] for report in result.reports] == ["805"] * runs and not result.messages
+        for node in {report["node"] for report in result.reports}:
+            used = [gpu for (gpu,), one in zip(cluster.uses(result), result.reports) if one["node"] == node]
+            assert set(used) == set(HELD[node]) and max(map(used.count, used)) <= most
+
+
+def test_serving_a_trainer_beside_a_server_and_docker(lab):
+    cluster = with_stand_ins(lab)
+    served = submit(cluster, printed("Serving on several nodes"))
+    assert sorted((one["node"], one["called"][:30]) for one in served.reports) == [
+        ("n1", "ray_start_--head_--port=6379"),
+        ("n1", "vllm_serve_MODEL_--distributed"),
+        ("n2", "ray_start_--address=n1:6379_--"),
+    ]
+    assert cluster.uses(served) == [HELD[one["node"]] for one in served.reports] and "RANK" not in served.out
+
+    docked = submit(cluster, printed("Docker"))
+    uuids = ",".join(cluster.gpu(gpu)["uuid"] for gpu in cluster.uses(docked)[0])
+    assert uuids.count(",") == 1 and docked.reports[0]["called"] == f'docker_run_--rm_--gpus_"device={uuids}"_IMAGE'
+
+    cluster.write("/usr/local/bin/vllm", f"{STAND_IN}; touch up; exec sleep 60")
+    cluster.write("/usr/local/bin/python", f"{STAND_IN}; until [[ -e up ]]; do sleep 0.1; done")
+    both = submit(cluster, printed("A trainer and a server"))
+    own = [gpus[int(one.get("RANK", 0))] for gpus, one in zip(cluster.uses(both), both.reports)]
+    assert sorted(own) == HELD[both.reports[0]["node"]] and not both.messages
+
+
+def test_under_either_usual_header_a_recipe_is_right_or_told_and_doctor_is_quiet_on_its_own(lab):
+    cluster = with_stand_ins(lab)
+    page = (PROJECT / "docs/recipes.md").read_text().split("## Not run")[0]
+    titles = re.findall(r"^## (.*)\n\n```sh\n", page, re.MULTILINE)
+    for title in (title for title in titles if "sweep" not in title and "trainer" not in title):
+        right = submit(cluster, printed(title))
+        assert right.reports and not right.messages, title
+        for header in USUAL_HEADERS:
+            other = submit(cluster, printed(title), flags=header)
+            # Fewer tasks on each GPU are right too, as long as none idles.
+            is_lighter = "=8 " in printed(title) and sorted(cluster.uses(other) * 2) == sorted(cluster.uses(right))
+            is_right = is_lighter or sorted(cluster.uses(other)) == sorted(cluster.uses(right))
+            assert is_right or "the job's header overrides" in other.err, (title, header)
+        doctored = re.sub(r"(--gpu-remap\S*) ", r"\1 gpu-remap doctor -- ", printed(title))
+        said = submit(cluster, doctored).out
+        assert "no finding" in said and "remedy" not in said, title
+
+
+@pytest.mark.parametrize("header", USUAL_HEADERS)
+def test_the_other_recipes_are_right_or_told_under_either_usual_header(lab, header):
+    cluster = with_stand_ins(lab)
+    cluster.write("/tmp/run", "#!/bin/bash\ntask-report >report$$; sleep 0.3")
+    for title in ("A sweep with xargs", "A sweep with GNU parallel", "A sweep with several runs on each GPU"):
+        result = submit(cluster, f"{printed(title)}\ncat report*; rm report*", flags=header)
+        assert {gpu for (gpu,) in cluster.uses(result)} == set(HELD[result.reports[0]["node"]])

@@ -10,7 +10,7 @@
 
 struct gpu { char file[64], pci[16], uuid[64]; };
 static struct gpu gpus[64];
-static int count;
+static int count, has_repeat;
 
 static int start(void)
 {
@@ -42,6 +42,7 @@ static void select_by(const char *variable, enum repeat repeat)
 		if (taken[at]++) {
 			if (repeat == IS_SKIPPED)
 				continue;
+			has_repeat = 1;
 			left = repeat == LEAVES_NONE ? 0 : left;
 			break;
 		}
@@ -61,7 +62,7 @@ int cuInit(unsigned flags)
 {
 	int status = start();
 	select_by("CUDA_VISIBLE_DEVICES", LEAVES_NONE);
-	return status ? status : count ? 0 : 100;
+	return status ? status : count ? 0 : has_repeat ? 101 : 100;
 }
 int cuDeviceGetCount(int *answer) { *answer = count; return 0; }
 int cuDeviceGet(int *device, int ordinal) { return get(device, ordinal); }

@@ -1,21 +1,22 @@
 //! `gpu-remap exec`: the plugin's mapping, made from inside the task.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use clap::{Args, ValueHint};
-use gres_mapper::inference::{NodeView, Process};
+use gres_mapper::inference::{Blind, NodeView, Process};
 use gres_mapper::mapping::{Outcome, Start, Wanted, leftovers};
 use gres_mapper::slurm::Binding;
-use gres_mapper::{Error, Policy, Request};
-use node_probe::{Probe, affinity};
+use gres_mapper::{Error, Request};
+use node_probe::{Probe, affinity, env_file, mps};
 
 use super::{WORDS, WORDS_IN_FULL};
 use crate::machine::NO_GPU;
 use crate::output::warn;
-use crate::rendezvous::Rendezvous;
+use crate::rendezvous::meet;
 use crate::verdict::{self, Failure};
 use crate::{process, sigpipe};
 
@@ -34,7 +35,7 @@ pub struct Exec {
 pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]);
-    let process = process::current();
+    let mut process = process::current();
     let from_variable = || process.env.get(Request::VARIABLE).unwrap_or("").parse();
     let request = match options.remap.map_or_else(from_variable, Ok) {
         Ok(request) => request,
@@ -43,11 +44,8 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
             return verdict::exit_code(Err(Failure::Usage(message)));
         }
     };
-    let id = match (process.env.get("SLURM_PROCID"), process.worker) {
-        (Some(task), None) => task.to_owned(),
-        _ => process.local_rank().to_string(),
-    };
-    let start = match outcome(&process, request, probe) {
+    let id = process::rank(&process);
+    let start = match with_daemon(outcome(&mut process, request, probe)) {
         Outcome::Start(start) => start,
         Outcome::Fail(reason) => {
             warn(&format!("task {id} does not start: {reason}"));
@@ -60,7 +58,12 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
             return ExitCode::FAILURE;
         }
     }
-    start.warnings.iter().for_each(|warning| warn(warning));
+    if !start.warnings.is_empty() {
+        meet(&process, "warnings", start.warnings, |all| {
+            let distinct: BTreeSet<&String> = all.iter().flatten().collect();
+            distinct.into_iter().for_each(|warning| warn(warning));
+        });
+    }
     if let Some(report) = start.report {
         warn(&format!("task {id}: {report}"));
     }
@@ -83,50 +86,85 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
     })
 }
 
-fn outcome(process: &Process, request: Request, probe: &Probe) -> Outcome {
-    let untouched = || {
-        Outcome::Start(Start {
-            changes: leftovers(&process.env),
-            ..Start::default()
-        })
+fn with_daemon(outcome: Outcome) -> Outcome {
+    let Outcome::Start(Start {
+        mps: Some(daemon), ..
+    }) = &outcome
+    else {
+        return outcome;
     };
+    mps::join(daemon, |name| std::env::var_os(name)).map_or_else(Outcome::Fail, |()| outcome)
+}
+
+/// `JOB.STEP`. A batch script may have inherited the number of one of its own steps.
+fn step_name(process: &Process) -> String {
+    let number = |name| {
+        process
+            .env
+            .get(name)
+            .and_then(|text| text.parse::<u32>().ok())
+            .unwrap_or(0)
+    };
+    match &process.slurm {
+        Some(task) if task.is_job => format!("{}.batch", number("SLURM_JOB_ID")),
+        Some(_) => format!("{}.{}", number("SLURM_JOB_ID"), number("SLURM_STEP_ID")),
+        None => "local".to_owned(),
+    }
+}
+
+fn outcome(process: &mut Process, request: Request, probe: &Probe) -> Outcome {
+    let untouched = Outcome::Start(Start {
+        changes: leftovers(&process.env),
+        ..Start::default()
+    });
     let is_done = process
         .own_record()
         .is_some_and(|record| record.request == request);
     if is_done || !request.mode.maps() {
-        return untouched();
+        return untouched;
     }
-    let policy = Policy::new(request);
-    let here = read_node(process, policy, probe);
-    if here.as_ref().is_ok_and(|here| here.node.gpus.is_empty()) && !request.torch {
-        return untouched();
+    let here = read_node(process, request, probe);
+    match &here {
+        Ok(here) if here.node.gpus.is_empty() && !request.torch => return untouched,
+        // Its numbers are Slurm's, which mean nothing here.
+        Ok(here) if !here.has_slurm_files && process.slurm.is_some() => process.record = None,
+        _ => {}
     }
-    let others = Rendezvous {
-        env: &process.env,
-        tasks: process.local_size(),
-        // Only tasks that Slurm bound are told different things.
-        asks: process
-            .slurm
-            .as_ref()
-            .is_some_and(|task| task.is_this_process)
-            && Binding::of_task(&process.env) != Binding::None,
+    let installed = std::env::current_exe()
+        .ok()
+        .and_then(|program| env_file::installed(&program));
+    let mut blind = Blind {
+        driver: probe.driver(),
+        env_file: installed.or_else(|| env_file::in_home(process.env.get("HOME"))),
+        mps: mps::facts(request, &process.without_own_mapping(), || {
+            step_name(process)
+        }),
+        ..Blind::default()
     };
-    process.decide(here.as_ref().map_err(Clone::clone), policy, &others)
+    let is_task_of_step =
+        process.worker.is_none() && process.slurm.as_ref().is_some_and(|task| !task.is_job);
+    let has_address = process
+        .without_own_mapping()
+        .get("MASTER_ADDR")
+        .is_some_and(|address| !address.is_empty());
+    if request.torch && is_task_of_step && !has_address {
+        if let Some((name, address)) = process::ask::first_node(process) {
+            blind.first_node = Some(name);
+            blind.first_address = address;
+        }
+    }
+    process.decide(here.as_ref().map_err(Clone::clone), request, blind)
 }
 
-fn read_node(process: &Process, policy: Policy, probe: &Probe) -> Result<NodeView, Error> {
-    let mut here = process::node_view_in_reach(probe, process)?;
-    let needs_gpus = process.slurm.is_none() || process.env.get("SLURM_GPUS_ON_NODE").is_some();
-    if here.node.gpus.is_empty() && needs_gpus {
+fn read_node(process: &Process, request: Request, probe: &Probe) -> Result<NodeView, Error> {
+    let mut here = process::node_view_in_reach(probe, process, request.mode.places())?;
+    if here.node.gpus.is_empty() && (process.slurm.is_none() || process.gpu_count() > 0) {
         return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
     }
-    let wanted = Wanted::new(policy, process.local_size(), &process.env);
+    let wanted = Wanted::new(request, Binding::of_task(&process.env));
     probe.add_wanted(&mut here.node, wanted);
     if wanted.cpus {
         process::add_cpus(probe, process, &mut here);
-    }
-    if wanted.first_node {
-        here.first_node = slurm_conf::first_node(&process.env);
     }
     Ok(here)
 }

@@ -5,6 +5,7 @@ mod doctor;
 mod exec;
 mod explain;
 mod manual;
+mod selftest;
 mod show;
 mod snapshot;
 
@@ -18,7 +19,8 @@ use node_probe::Probe;
 use crate::machine::Files;
 use crate::verdict;
 
-const WORDS: &str = "One of repair, by-rank, per-task, off, audit, and any of cpus, nic, torch, spare-first, spare-last, local-rank, uuid, verbose, strict";
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("BUILD_ID"));
+const WORDS: &str = "One of repair, by-rank, per-task, auto, off, audit, and any of cpus, nic, torch, mps, spare-first, spare-last, local-rank, uuid, verbose, strict";
 const WORDS_IN_FULL: &str = "\
 At most one mode and any options, with commas between.
 
@@ -26,6 +28,8 @@ Modes:
   repair      Each task sees exactly the GPUs that its Slurm flags asked for.
   by-rank     Each task sees all the step's GPUs, its nearest at its local rank.
   per-task    Each task sees only its nearest GPUs, from device 0.
+  auto        per-task for a step with a GPU binding, and by-rank for any other; repair where
+              that would change how many GPUs a task sees.
   off         Each task keeps what Slurm set.
   audit       The same. The plugin logs each step whose GPUs repair would change.
 
@@ -33,6 +37,7 @@ Options:
   cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
   nic         Point UCX, MVAPICH or Slingshot at the nearest network cards.
   torch       Export LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+  mps         With per-task: the tasks that share an NVIDIA GPU get one MPS daemon for it.
   spare-first With per-task: the first tasks on a node need no GPU, as many as an even division leaves over.
   spare-last  The same for the last.
   local-rank  Export LOCAL_RANK, the position of the task's own GPU.
@@ -44,8 +49,20 @@ Options:
 #[derive(Parser)]
 #[command(
     name = "gpu-remap",
-    version,
-    after_help = "\
+    version = VERSION,
+    after_help = OVERVIEW,
+    after_long_help = format!("{OVERVIEW}\n\nThe words of --gpu-remap=WORD,... and --remap\n\n{WORDS_IN_FULL}\n\n{PLUGIN_ARGUMENTS}"),
+)]
+pub struct Arguments {
+    #[command(subcommand)]
+    verb: Verb,
+}
+
+const PLUGIN_ARGUMENTS: &str = "\
+The plugin's arguments, on its line in plugstack.conf:
+  default=WORD,...  For steps that do not pass the flag: repair, auto, audit or off, with options.
+  gres_conf=PATH    The gres.conf to read where slurmd's own list of GPUs is not at hand.";
+const OVERVIEW: &str = "\
 Examples:
   gpu-remap explain                             the defect, and its repair
   srun -n4 --gpus=4 gpu-remap show              the GPUs that each task really has
@@ -55,14 +72,10 @@ Modes, for 'exec --remap' and 'srun --gpu-remap':
   repair      each task sees exactly the GPUs that its Slurm flags asked for
   by-rank     each task sees all the step's GPUs, its nearest at its local rank
   per-task    each task sees only its nearest GPUs, from device 0
+  auto        per-task for a step with a GPU binding, and by-rank for any other
   off         each task keeps what Slurm set
 
-Exit status: 0 for fine, 1 for a finding, 2 for wrong use."
-)]
-pub struct Arguments {
-    #[command(subcommand)]
-    verb: Verb,
-}
+Exit status: 0 for fine, 1 for a finding, 2 for wrong use.";
 
 #[derive(Subcommand)]
 enum Verb {
@@ -87,8 +100,9 @@ Examples:
 Examples:
   gpu-remap explain
   gpu-remap explain --example dgx-a100 --allocation 2-5 -n4 --gpus-per-task=1 --remap by-rank
+  gpu-remap explain --allocation 1-3,7 srun -N2 --ntasks-per-node=4 --gres=gpu:4 -p gpu --gpu-remap ./prog
   gpu-remap explain --snapshot node.json --allocation 0,3 -n2 --gpu-bind=map_gpu:1,0
-  gpu-remap explain --snapshot node.json -n4 --gpus-per-task=1 --remap per-task --site-default")]
+  gpu-remap explain --snapshot node.json -n4 --gpus-per-task=1 --remap auto --site-default")]
     Explain(Box<explain::Explain>),
     /// Validate gres.conf, cgroup.conf and plugstack.conf against this GPU node or login node
     #[command(after_help = "\
@@ -107,6 +121,12 @@ Examples:
   srun -N2 -n8 --gpus-per-node=4 gpu-remap doctor -- python solver.py
   gpu-remap doctor --log slurm-4711.out")]
     Doctor(doctor::Doctor),
+    /// Compare our model of the GPU driver and runtime with this machine's, for a report
+    #[command(after_help = "\
+Examples:
+  gpu-remap selftest
+  srun --gpus=2 gpu-remap selftest")]
+    Selftest,
     /// Print completions for a shell
     #[command(after_help = "\
 Example:
@@ -135,6 +155,7 @@ impl Arguments {
             Verb::Check(options) => check::run(&options, probe),
             Verb::Snapshot(options) => snapshot::run(&options, probe),
             Verb::Doctor(options) => doctor::run(&options, probe),
+            Verb::Selftest => selftest::run(),
             Verb::Completions { shell } => manual::completions(Self::command(), shell),
             Verb::Man { folder } => manual::pages(Self::command(), &folder),
         })

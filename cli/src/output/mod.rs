@@ -1,15 +1,18 @@
 //! Everything that is printed passes through here, so that no outside text can steer a terminal.
 
 pub mod finding;
+pub mod remedy;
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 
 use gres_mapper::text::escaped;
 pub use gres_mapper::text::listed;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::verdict::Failure;
+
+const WIDTH: usize = 120;
 
 #[derive(Clone, Copy)]
 pub enum Tone {
@@ -20,6 +23,7 @@ pub enum Tone {
 }
 
 /// Text for standard output. It is written in one piece, so that tasks do not mix their lines.
+#[derive(PartialEq, Serialize, Deserialize)]
 pub struct Page {
     text: String,
     colour: bool,
@@ -44,6 +48,23 @@ impl Page {
             text
         };
         self.text.push('\n');
+    }
+
+    /// Adds a line, broken between words where it would be wider than a terminal.
+    pub fn paragraph(&mut self, tone: Tone, text: &str) {
+        let mut line = String::new();
+        for word in text.split(' ') {
+            if line.len() + word.len() > WIDTH && !line.trim().is_empty() {
+                self.line(tone, &line);
+                line = "  ".to_owned();
+            }
+            line = line + word + " ";
+        }
+        self.line(tone, &line);
+    }
+
+    pub fn append(&mut self, other: &Self) {
+        self.text += &other.text;
     }
 
     /// Adds rows with their columns aligned.
@@ -116,6 +137,33 @@ pub fn cell(value: Option<impl Display>) -> String {
 /// "1 GPU", "2 GPUs"
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// "task 1", "tasks 0-3,7"
+pub fn tasks(ranks: &[u32]) -> String {
+    let runs = ranks.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, _, .., last] => format!("{first}-{last}"),
+        _ => listed(run),
+    });
+    format!(
+        "task{} {}",
+        if ranks.len() == 1 { "" } else { "s" },
+        listed(runs)
+    )
+}
+
+/// Each distinct item once, with the ranks that have it, in the order of the first.
+pub fn folded<T: PartialEq>(items: impl IntoIterator<Item = (u32, T)>) -> Vec<(T, Vec<u32>)> {
+    let mut items: Vec<_> = items.into_iter().collect();
+    items.sort_by_key(|(rank, _)| *rank);
+    let mut folded: Vec<(T, Vec<u32>)> = Vec::new();
+    for (rank, item) in items {
+        match folded.iter_mut().find(|(known, _)| *known == item) {
+            Some((_, ranks)) => ranks.push(rank),
+            None => folded.push((item, vec![rank])),
+        }
+    }
+    folded
 }
 
 /// A word as a shell must be given it.

@@ -1,14 +1,14 @@
 //! Gathers the facts about this process and its node, from which the library infers its step.
 
-mod batch;
-mod origin;
+pub mod ask;
+pub mod origin;
 
-use gres_mapper::inference::{CpuView, NodeView, Process, SlurmTask, Worker, adopt_names};
-use gres_mapper::{Environment, Error, Gpu};
+use gres_mapper::inference::{CpuView, Met, NodeView, Process, SlurmTask, Worker, adopt_names};
+use gres_mapper::{CpuSet, Environment, Error, Gpu, Node, Selector};
 use node_probe::{Probe, affinity};
-use slurm_conf::AutoDetect;
 
 use crate::machine::{self, Files};
+use crate::rendezvous::meet;
 
 pub const NO_PLUGIN: &str = "srun asked for a mapping, but this node has not loaded the plugin";
 
@@ -33,6 +33,18 @@ pub fn current() -> Process {
     }
 }
 
+/// The number that a process goes by in messages: its task's, or else its local rank as a worker.
+pub fn rank(process: &Process) -> u32 {
+    let of_task = process
+        .env
+        .get("SLURM_PROCID")
+        .and_then(|rank| rank.parse().ok());
+    match of_task {
+        Some(rank) if process.worker.is_none() => rank,
+        _ => process.local_rank() as u32,
+    }
+}
+
 fn cgroups() -> String {
     std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default()
 }
@@ -49,71 +61,78 @@ pub fn add_cpus(probe: &Probe, process: &Process, here: &mut NodeView) {
 }
 
 /// With all that the drivers say of every GPU, unless one that this process cannot open is sick.
-/// It is for looking, and so makes do without Slurm's files, as in a container.
 pub fn node_view(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
     let gpus = probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?;
-    let has_slurm_files = machine::slurm_conf(probe).is_ok_and(|path| probe.exists(&path));
-    gather(probe, process, gpus, has_slurm_files)
+    gather(probe, process, gpus, false)
 }
 
-/// With no more than a mapping needs, which in a job includes Slurm's files.
-pub fn node_view_in_reach(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
-    gather(probe, process, probe.gpus_in_reach(|_| true)?, true)
+/// With no more than a mapping needs, which depends on whether tasks are to be `placed`.
+pub fn node_view_in_reach(
+    probe: &Probe,
+    process: &Process,
+    placed: bool,
+) -> Result<NodeView, Error> {
+    gather(probe, process, probe.gpus_in_reach(|_| true)?, placed)
 }
 
 fn gather(
     probe: &Probe,
     process: &Process,
     gpus: Vec<Gpu>,
-    has_slurm_files: bool,
+    placed: bool,
 ) -> Result<NodeView, Error> {
-    let (mut node, has_cores) = match &process.slurm {
-        Some(_) if has_slurm_files && !gpus.is_empty() => {
-            let files = machine::slurm_files(probe, &Files::default(), &gpus)?;
-            let listed = files.gres.lines.iter().any(|line| line.cores.is_some());
-            (
-                probe.configured(gpus, &files),
-                listed || files.gres.auto_detect != AutoDetect::Off,
-            )
-        }
-        _ => (machine::workstation(probe, gpus), false),
+    let mut files = None;
+    if process.slurm.is_some()
+        && !gpus.is_empty()
+        && machine::slurm_conf(probe).is_ok_and(|path| probe.exists(&path))
+    {
+        // An image may have the files of another cluster.
+        files = Some(machine::slurm_files(probe, &Files::default(), &gpus)?)
+            .filter(|files| files.slurm.gpus.is_some());
+    }
+    let has_slurm_files = files.is_some() || gpus.is_empty();
+    let mut node = match &files {
+        Some(files) => probe.configured(gpus, files),
+        None if process.slurm.is_some() => in_container(probe, process, gpus),
+        None => machine::workstation(probe, gpus),
     };
     adopt_names(&mut node, process);
-    let open = probe.open_files(&node);
-    let managed = || node.gres.iter().flat_map(|gres| gres.files.iter().copied());
-    let absent = if managed().any(|file| probe.exists(&file.to_string())) {
-        None
-    } else {
-        managed().next()
-    };
-
-    let is_bound = process.slurm.as_ref().is_some_and(|task| !task.is_job)
-        && process.record.is_none()
-        && process.env.get("SLURMD_TRES_BIND").is_some();
-    let job_gpus = if is_bound && !node.constrained {
-        batch::job_gpus(&process.env)
-    } else {
-        None
-    };
-    let online = process
-        .env
-        .get("SLURM_CPU_BIND_LIST")
-        .map(|_| probe.online_cpus())
-        .unwrap_or_default();
+    let mut managed = node.gres.iter().flat_map(|gres| gres.files.iter().copied());
+    let first = managed.clone().next();
+    let is_bound_to_cpus = process.env.get("SLURM_CPU_BIND_LIST").is_some();
     let mut here = NodeView {
+        open: probe.open_files(&node),
+        absent: if managed.any(|file| probe.exists(&file.to_string())) {
+            None
+        } else {
+            first
+        },
         node,
-        open,
-        absent,
         has_slurm_files,
-        has_cores,
-        job_gpus,
-        slurm: None,
-        online,
+        met: Met::default(),
+        online: if is_bound_to_cpus {
+            probe.online_cpus()
+        } else {
+            CpuSet::default()
+        },
         cpus: CpuView::default(),
-        first_node: None,
     };
-    if process.needs_slurm_version(&here) {
-        here.slurm = machine::slurm_version();
+    if let Some(own) = process.brings(&here) {
+        let ask = || ask::jobs_gpus(&process.env);
+        here.met = meet(process, "step", own, |all| {
+            process.conclude(&here, &all, placed, ask)
+        });
     }
     Ok(here)
+}
+
+/// Without Slurm's files, a node is constrained if some GPU is closed. If none is, Slurm's numbers hold either way.
+fn in_container(probe: &Probe, process: &Process, gpus: Vec<Gpu>) -> Node {
+    let mut node = machine::workstation(probe, gpus);
+    let open = probe.open_files(&node);
+    node.constrained = node.gres.iter().any(|gres| !gres.is_among(&open));
+    node.selectors = Selector::SLURM_DEFAULT.to_vec();
+    node.selectors
+        .retain(|selector| process.env.get(selector.name()).is_some());
+    node
 }

@@ -27,7 +27,7 @@ pub(super) fn restoration(env: &Environment, own: &Environment) -> Vec<Change> {
 }
 
 /// The environment of the ancestor that `slurmstepd` started.
-pub(super) fn task_environment() -> Option<Environment> {
+pub fn task_environment() -> Option<Environment> {
     environment_of(lineage().find(|pid| is_task(*pid))?)
 }
 

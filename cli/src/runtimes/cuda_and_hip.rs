@@ -9,6 +9,8 @@ use super::{MAX_DEVICES, function, succeeded};
 
 /// `CUDA_ERROR_NO_DEVICE` and `hipErrorNoDevice`
 const NO_DEVICE: c_int = 100;
+/// `CUDA_ERROR_INVALID_DEVICE`, which `cuInit` may give for a list that names a device twice.
+const INVALID_DEVICE: c_int = 101;
 
 type Init = unsafe extern "C" fn(c_uint) -> c_int;
 type Count = unsafe extern "C" fn(*mut c_int) -> c_int;
@@ -18,7 +20,7 @@ type BusId = unsafe extern "C" fn(*mut c_char, c_int, c_int) -> c_int;
 pub(super) fn cuda_devices(library: &Library) -> Result<Vec<PciAddress>, String> {
     // SAFETY: the type is that of cuda.h.
     let status = unsafe { function::<Init>(library, "cuInit")?(0) };
-    if status == NO_DEVICE {
+    if status == NO_DEVICE || status == INVALID_DEVICE {
         return Ok(Vec::new());
     }
     succeeded("cuInit", status)?;

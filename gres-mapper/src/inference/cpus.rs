@@ -1,8 +1,9 @@
 //! The CPUs that a process may share out with its peers. All of them must arrive at the same set.
 
 use super::NodeView;
+use crate::placement::of_some_gpus;
 use crate::slurm::{SaidOfCpus, drop_withheld_threads, threads_per_core};
-use crate::{CpuSet, Environment, Step};
+use crate::{CpuSet, Environment, GresIndex, Step, StepKind};
 
 /// Gives a step, whose tasks' affinities are known, as many CPUs as can be proved to be its own.
 pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
@@ -13,7 +14,7 @@ pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
         .is_some_and(|list| !list.contains(','));
     let counted = env.number("SLURM_CPUS_ON_NODE");
     let allocated = match if_within(&here.cpus.cpuset, counted) {
-        Some(all) if masks.is_empty() || !has_one_mask => all,
+        Some(all) if masks.is_empty() || !has_one_mask || step.typed_cpu_bind.is_some() => all,
         _ => masks.clone(),
     };
     // Under `--preserve-env` only the masks show that the step has one thread of each core.
@@ -51,14 +52,39 @@ fn of_job(env: &Environment, here: &NodeView) -> Option<CpuSet> {
         .or(if_within(&here.cpus.cpuset, least).filter(|cpus| Some(cpus.len() as usize) == least))
 }
 
-/// Those of the launcher that started this worker.
-pub(super) fn of_launcher(env: &Environment, here: &NodeView, in_slurm: bool) -> CpuSet {
+/// Gives the step of a launcher's workers that launcher's CPUs. Its Slurm task has the GPUs `held`.
+pub(super) fn describe_workers(
+    step: &mut Step,
+    held: &[GresIndex],
+    env: &Environment,
+    here: &NodeView,
+) {
+    let node = &here.node;
     let launchers = here.cpus.launchers.intersection(&here.cpus.cpuset);
-    if in_slurm {
-        let within = if_within(&launchers, env.number("SLURM_CPUS_ON_NODE")).unwrap_or_default();
-        return here.node.first_threads(&within, threads_per_core(env));
+    step.room.job_has_all_cpus = !launchers.is_empty() && launchers == here.online;
+    if step.kind == StepKind::Standalone {
+        step.allocated_cpus = launchers;
+        return;
     }
-    launchers
+    let counted = env.number("SLURM_CPUS_ON_NODE");
+    let has_all_of_its_step =
+        launchers == here.cpus.cpuset || counted == Some(launchers.len() as usize);
+    let within = if_within(&launchers, counted).unwrap_or_default();
+    step.allocated_cpus = node.first_threads(&within, threads_per_core(env));
+
+    // Other launchers may have the same CPUs, and the GPUs that this one was not given.
+    let locality =
+        |index: &GresIndex| Some(&node.gpu_of(node.gres.get(index.0 as usize)?)?.locality);
+    let Some(localities) = held.iter().map(locality).collect::<Option<Vec<_>>>() else {
+        return;
+    };
+    let chosen: Vec<usize> = (0..held.len())
+        .filter(|at| step.gpus.contains(&held[*at]))
+        .collect();
+    let is_narrowed = chosen.len() == step.gpus.len() && (1..held.len()).contains(&chosen.len());
+    if is_narrowed && has_all_of_its_step && !within.is_empty() {
+        step.allocated_cpus = of_some_gpus(node, step, &localities, &chosen);
+    }
 }
 
 /// `cpus` are a limit that Slurm may or may not have set. It has, if they are no more than it `counted`.

@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::{NodeView, Process};
-use crate::mapping::gpus_of;
 use crate::placement::{Nearness, Remedies};
 use crate::runtime::Device;
-use crate::slurm::Binding;
+use crate::slurm::{Binding, not_in_container};
 use crate::{Error, Gpu, GresIndex, Request, Selector, Step, Vendor};
 
 /// A GPU that Slurm allocated to the task.
@@ -41,7 +40,7 @@ impl Process {
         let node = &here.node;
         let mapping = crate::plan(node, &step, Request::default())?.map(&task)?;
         let mut due = Vec::new();
-        for allocated in gpus_of(&mapping) {
+        for allocated in &mapping.gpus {
             let gres = &node.gres[allocated.index.0 as usize];
             // Where the runtime's order is not known, neither is what a number selects.
             let gpu = allocated.gpu.and(node.gpu_of(gres));
@@ -56,12 +55,12 @@ impl Process {
 
     /// A mapping names its GPUs. Otherwise those that can be opened are the task's, unless they are too many.
     fn due_without_files<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<Due<'a>>>, Error> {
-        let count = self.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let count = self.gpu_count();
         let is_open =
             |gpu: &&Gpu| Some(gpu.vendor) == here.vendor() && here.open.contains(&gpu.file());
         let open: Vec<&Gpu> = here.node.gpus.iter().filter(is_open).collect();
         if let (Some(file), 1..) = (here.absent, count) {
-            return Err(Error::not_in_container(file));
+            return Err(not_in_container(file, false, &self.env));
         }
         let due = |index, gpu| Due {
             index,
@@ -101,28 +100,33 @@ impl Process {
         let Some(vendor) = here.vendor() else {
             return Vec::new();
         };
-        let count = self.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let count = self.gpu_count();
         let told = self
             .slurm
             .as_ref()
             .and_then(|task| task.told_list(&self.env));
         let open = here.open_count();
-        let is_confined =
-            here.node.constrained && here.has_slurm_files && (1..count).contains(&open);
-        let reachable = if is_confined { open } else { count };
+        let is_confined = here.node.constrained && (1..count).contains(&open);
         // Under ConstrainDevices, Slurm lists indices only for a bound task that shares its step's GPUs.
         let may_be_indices = !here.node.constrained
             || (Binding::of_task(&self.env) != Binding::None && !is_confined);
         let could_be_slurms = |list: &str| {
-            let is_position = |entry: &str| {
-                entry
-                    .parse()
-                    .map_or(!entry.is_empty(), |at: usize| at < reachable)
-            };
-            let is_as_long =
-                told.is_some_and(|told| told.split(',').count() == list.split(',').count());
-            (Some(list) == told && may_be_indices)
-                || (is_as_long && list.split(',').all(is_position))
+            let entries: Vec<&str> = list.split(',').collect();
+            if told.is_none_or(|told| told.split(',').count() != entries.len()) {
+                return false;
+            }
+            let numbers: Result<Vec<usize>, _> =
+                entries.iter().map(|entry| entry.parse()).collect();
+            match numbers {
+                Err(_) => !list.is_empty(),
+                Ok(_) if Some(list) == told && may_be_indices => true,
+                Ok(numbers) if is_confined => numbers.into_iter().eq(0..entries.len()),
+                Ok(numbers) => {
+                    here.node.constrained
+                        && numbers.is_sorted()
+                        && numbers.iter().all(|at| *at < count)
+                }
+            }
         };
         let is_changed = |selector: &Selector| {
             let list = self.env.get(selector.name());
@@ -159,24 +163,22 @@ impl Process {
         here.vendor() == Some(Vendor::Amd) && is_copy && !is_harmless && !list.is_empty()
     }
 
-    /// How near it runs to the GPUs that it has now.
-    pub fn nearness(&self, here: &NodeView) -> Option<Nearness> {
+    /// The GPUs that its program is expected to use, of those that it has now, and how near them it runs.
+    pub fn own_gpus<'a>(&'a self, here: &'a NodeView) -> (Vec<&'a Gpu>, Option<Nearness>) {
         let (step, shared) = match self.as_task(here) {
             Ok((step, _)) => {
-                let shared = step.gpus.len() + step.unseen;
+                let shared = step.gpu_count();
                 (step, shared)
             }
-            Err(_) => {
-                let mut step = Step::unknown();
-                step.tasks = self.local_size();
-                (step, self.env.number("SLURM_GPUS_ON_NODE")?)
-            }
+            Err(_) => (Step::unknown(self.local_size()), self.gpu_count()),
         };
         let gpus = here
             .view(&self.env)
             .own_gpus(&self.env, self.local_rank(), step.tasks, shared);
         let words = self.own_record().map(|record| record.request);
-        Remedies::new(&here.node, &step, words.unwrap_or_default()).nearness(&here.cpus.own, &gpus)
+        let nearness = Remedies::new(&here.node, &step, words.unwrap_or_default())
+            .nearness(&here.cpus.own, &gpus);
+        (gpus, nearness)
     }
 }
 

@@ -4,6 +4,7 @@
 
 mod cpus;
 mod due;
+mod meeting;
 mod names;
 mod narrowed;
 mod node_view;
@@ -12,12 +13,13 @@ mod task;
 mod worker;
 
 pub use due::{Due, are_shared_out};
+pub use meeting::{Brought, Met};
 pub use names::adopt_names;
-pub use node_view::{CpuView, NodeView};
+pub use node_view::{Blind, CpuView, NodeView};
 pub use task::SlurmTask;
 pub use worker::Worker;
 
-use crate::mapping::{Record, disown_torchruns};
+use crate::mapping::{Record, after_launch, disown_torchruns};
 use crate::slurm::Launch;
 use crate::{Change, Environment};
 
@@ -76,7 +78,17 @@ impl Process {
 
     /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
     pub fn lacks_plugin(&self) -> bool {
-        self.slurm.is_some() && self.env.get(Launch::VARIABLE).is_some()
+        self.slurm.is_some() && self.env.get(Launch::EXPECTED).is_some()
+    }
+
+    /// Its environment, less what any mapping has added for its own sake.
+    pub fn without_own_mapping(&self) -> Environment {
+        self.env.with(&after_launch(&self.env))
+    }
+
+    /// How many GPUs its Slurm step has on this node.
+    pub fn gpu_count(&self) -> usize {
+        self.env.number("SLURM_GPUS_ON_NODE").unwrap_or(0)
     }
 
     /// Its rank among the processes that share the node's GPUs.

@@ -3,10 +3,47 @@
 use super::{NodeView, Process};
 use crate::mapping::is_ours;
 use crate::slurm::Binding;
-use crate::{GresIndex, Request, Step, Task};
+use crate::text::printable;
+use crate::{Environment, Error, ErrorKind, GresIndex, Mapping, Request, Selector, Step, Task};
 
 impl Process {
-    /// The GPUs that the variables select, if a script has narrowed them to a part of the task's own.
+    /// The variables that select its GPUs and hold what a script put there.
+    pub(super) fn scripts_selectors(&self, here: &NodeView) -> Vec<Selector> {
+        let mut changed = self.changed_selectors(here);
+        changed.retain(|selector| self.slurm.is_some() && !is_ours(&self.env, selector.name()));
+        changed
+    }
+
+    /// All the GPUs of the Slurm task.
+    fn whole<'a>(&self, here: &'a NodeView, step: &'a Step, task: &Task) -> Option<Mapping<'a>> {
+        let mut task = task.clone();
+        if let Some(record) = &self.record {
+            task.given = Some(record.seen.to_vec());
+        }
+        crate::plan(&here.node, step, Request::default())
+            .ok()?
+            .map(&task)
+            .ok()
+    }
+
+    /// The GPUs that `env` selects, if it names only those `held`.
+    fn selected_among(
+        &self,
+        held: &[GresIndex],
+        here: &NodeView,
+        env: &Environment,
+    ) -> Option<Vec<GresIndex>> {
+        let view = here.view(env);
+        if !view.missing.is_empty() {
+            return None;
+        }
+        let is_held = |gpus: &Vec<GresIndex>| gpus.iter().all(|index| held.contains(index));
+        // Without ConstrainDevices, Slurm's numbers may name other devices than it means.
+        let by_device = view.indices(&here.node).filter(is_held);
+        by_device.or_else(|| self.visible(here).filter(is_held))
+    }
+
+    /// The GPUs that the variables select, if a script has made them a part of the task's own, or another order.
     /// A worker's are its launcher's choice, and are shared out.
     pub(super) fn narrowed(
         &self,
@@ -17,34 +54,64 @@ impl Process {
         if self.slurm.is_none() || self.worker.is_some() {
             return None;
         }
-        let mut task = task.clone();
-        if let Some(record) = &self.record {
-            if Binding::of_task(&task.env) == Binding::None
-                && record.given.len() < record.pool.len()
-            {
-                // An earlier `exec` found it so.
-                return self.visible(here);
-            }
-            task.given = Some(record.seen.to_vec());
+        let was_narrowed = self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.given.len() < record.pool.len());
+        if was_narrowed && Binding::of_task(&task.env) == Binding::None {
+            // An earlier `exec` found it so.
+            return self.visible(here);
         }
-        let changed = self.changed_selectors(here);
-        if changed
-            .iter()
-            .all(|selector| is_ours(&self.env, selector.name()))
-        {
+        if self.scripts_selectors(here).is_empty() {
             return None;
         }
+        let whole = self.whole(here, step, task)?;
+        let chosen = self.selected_among(&whole.indices(), here, &self.env)?;
+        let has_all_devices = here.view(&self.env).devices.len() >= whole.ordinals().len();
+        (!has_all_devices || chosen != *whole.indices()).then_some(chosen)
+    }
 
-        let plan = crate::plan(&here.node, step, Request::default()).ok()?;
-        let whole = plan.map(&task).ok()?;
-        let view = here.view(&self.env);
-        if view.devices.len() >= whole.ordinals().len() || !view.missing.is_empty() {
-            return None;
+    /// Fails if a script has named a GPU beyond the Slurm task's. Which one it meant cannot be told.
+    pub(super) fn verify_lists(&self, here: &NodeView) -> Result<(), Error> {
+        let changed = self.scripts_selectors(here);
+        // On the other nodes of MPICH's mpirun, the lists are the first node's.
+        if changed.is_empty() || !self.restored.is_empty() {
+            return Ok(());
         }
-        let held = whole.indices();
-        let is_held = |gpus: &Vec<GresIndex>| gpus.iter().all(|index| held.contains(index));
-        // Without ConstrainDevices, Slurm's numbers may name other devices than it means.
-        let by_device = view.indices(&here.node).filter(is_held);
-        by_device.or_else(|| self.visible(here).filter(is_held))
+        let (step, task) = self.as_lone_or_slurm_task(here)?;
+        let Some(whole) = self.whole(here, &step, &task) else {
+            return Ok(());
+        };
+        // Slurm's own variables may have the defect, so the script's are tried on the repaired ones.
+        let repaired = self.env.with(whole.changes());
+        let mut tried = repaired.clone();
+        let mut lists = Vec::new();
+        for name in changed.iter().map(|selector| selector.name()) {
+            tried.set(name, self.env.get(name));
+            lists.push(format!(
+                "{name}={}",
+                printable(self.env.get(name).unwrap_or(""))
+            ));
+        }
+        let held = match &self.record {
+            Some(record) if self.worker.is_none() => record.pool.to_vec(),
+            _ => whole.indices().to_vec(),
+        };
+        if self.selected_among(&held, here, &tried).is_some() {
+            return Ok(());
+        }
+        let remedy = match repaired.get(changed[0].name()) {
+            Some(list) if !list.is_empty() => format!(
+                "choose among {}, or leave the variable alone",
+                printable(list)
+            ),
+            _ => "leave the variable alone".to_owned(),
+        };
+        let message = format!(
+            "{} names a GPU that is not the task's, which has the job's GPUs '{}'; {remedy}",
+            lists.join(" with "),
+            whole.indices()
+        );
+        Err(Error::new(ErrorKind::ForeignGpu, message))
     }
 }

@@ -1,7 +1,8 @@
 //! What a process has gathered about its node.
 
+use super::Met;
 use crate::runtime::View;
-use crate::{CpuSet, DeviceFile, Environment, GresSet, Node, SlurmVersion, Vendor};
+use crate::{CpuSet, DeviceFile, Environment, MpsFacts, Node, Vendor};
 
 /// The node, and what of it this process can open.
 pub struct NodeView {
@@ -13,18 +14,27 @@ pub struct NodeView {
     pub absent: Option<DeviceFile>,
     /// False in a container that lacks Slurm's files. The node's GRES indices then mean nothing.
     pub has_slurm_files: bool,
-    /// Whether Slurm knows which cores are near each GPU.
-    pub has_cores: bool,
-    /// The job's GPUs on this node, if a bound task needs them and its batch script is here to tell.
-    pub job_gpus: Option<GresSet>,
-    /// Slurm's version, if a bound task needs it.
-    pub slurm: Option<SlurmVersion>,
+    /// What the node's tasks have found out together, if they had to.
+    pub met: Met,
     /// The CPUs that are online, if tasks are bound to some or are to be.
     pub online: CpuSet,
     /// What bounds its CPUs, if that was asked for.
     pub cpus: CpuView,
+}
+
+/// What a process has gathered that does not depend on reading its node's GPUs.
+#[derive(Default)]
+pub struct Blind {
+    /// Whose driver the node has; `None` if it has two.
+    pub driver: Option<Vendor>,
     /// The node of its step's task 0, if that was asked for.
     pub first_node: Option<String>,
+    /// What reaches that node, where its name does not resolve.
+    pub first_address: Option<String>,
+    /// The path of `apptainer.env`.
+    pub env_file: Option<String>,
+    /// What it has found of MPS.
+    pub mps: MpsFacts,
 }
 
 /// The CPUs that a process and those around it have. What is not known is empty.

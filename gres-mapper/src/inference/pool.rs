@@ -1,61 +1,84 @@
 //! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
 
-use super::{NodeView, Process, cpus};
-use crate::mapping::{Facts, LocalTasks, Outcome, decide, leftovers};
-use crate::slurm::Binding;
+use super::{Blind, NodeView, Process, cpus};
+use crate::mapping::{Outcome, decide, leftovers, resolve_blindly};
+use crate::model::step::Inside;
 use crate::{
-    Environment, Error, ErrorKind, GresIndex, List, Policy, Request, Step, StepKind, Task,
+    Environment, Error, ErrorKind, GresIndex, List, Request, Selector, Step, StepKind, Task,
 };
 
 impl Process {
-    /// What becomes of this process on the node `here`, or on one that could not be read.
-    pub fn decide(
-        &self,
-        here: Result<&NodeView, Error>,
-        policy: Policy,
-        others: &impl LocalTasks,
-    ) -> Outcome {
-        let mut inferred = here.and_then(|here| {
-            let (step, mut task) = self.as_task(here)?;
+    /// The step and the task that this process is to be mapped as on the node `here`, with what its script chose.
+    fn as_chosen(&self, here: &NodeView, words: Request) -> Result<(Step, Task), Error> {
+        if words.spare_first && self.local_size() == 0 {
+            let message =
+                "spare-first needs the number of this node's workers; export LOCAL_WORLD_SIZE";
+            return Err(Error::new(ErrorKind::Ambiguous, message));
+        }
+        self.verify_lists(here)?;
+        let (mut step, mut task) = self.as_task(here)?;
+        if words.spare_last && self.local_size() == 0 {
+            // A worker beyond the GPUs is taken for the last.
+            task.rank = self.local_rank();
+            step.tasks = step.tasks.max(task.rank + 1);
+        }
+        // HIP's list only indexes the one that is mapped.
+        if self.scripts_selectors(here) != [Selector::Hip] {
             if let Some(chosen) = self.narrowed(here, &step, &task) {
                 task.given = Some(chosen);
                 task.is_narrowed = true;
             }
-            Ok((&here.node, (step, task)))
-        });
-        if policy.words.spare_first && self.local_size() == 0 {
-            let message =
-                "spare-first needs the number of this node's workers; export LOCAL_WORLD_SIZE";
-            inferred = Err(Error::new(ErrorKind::Ambiguous, message));
         }
-        let decision = match inferred {
-            Ok((node, (step, task))) => decide(&Facts::new(policy, &step, Ok(node)), &task, others),
-            Err(error) => {
-                let step = Step::unknown();
-                let task = Task::new(0, Vec::new(), self.env.clone());
-                decide(&Facts::new(policy, &step, Err(error)), &task, others)
+        Ok((step, task))
+    }
+
+    /// The same where the node cannot be read. Only an unbound task's variables list its step's GPUs.
+    fn as_unread(&self) -> (Step, Task) {
+        let mut task = Task::new(self.local_rank(), Vec::new(), self.env.clone());
+        let mut step = Step::unknown(self.local_size());
+        step.env = self.without_leftovers();
+        match (&self.slurm, self.worker) {
+            (Some(slurm), None) => {
+                step = slurm.step(self);
+                if step.tres_bind.is_empty() && self.record.is_none() {
+                    step.gpus = slurm.told(&self.env);
+                }
             }
+            (_, Some(worker)) => task.worker = Some(worker.launched(&self.env)),
+            (None, None) => step.kind = StepKind::Standalone,
+        }
+        (step, task)
+    }
+
+    /// What becomes of this process on the node `here`, or on one that could not be read.
+    pub fn decide(&self, here: Result<&NodeView, Error>, words: Request, blind: Blind) -> Outcome {
+        let inferred = here.and_then(|here| Ok((&here.node, self.as_chosen(here, words)?)));
+        let (node, (mut step, mut task)) = match inferred {
+            Ok((node, inferred)) => (Ok(node), inferred),
+            Err(error) => (Err(error), self.as_unread()),
         };
-        let mut outcome = decision.outcome;
-        if let (Outcome::Start(start), true) = (&mut outcome, decision.is_mapped) {
+        step.driver = blind.driver;
+        step.first_node = blind.first_node;
+        step.first_address = blind.first_address;
+        task.env_file = blind.env_file;
+        task.mps = blind.mps;
+
+        let plan = node.and_then(|node| crate::plan(node, &step, words));
+        let mode = plan
+            .as_ref()
+            .map_or(resolve_blindly(words, &step), |plan| plan.mode);
+        let mut outcome = decide(
+            words,
+            mode,
+            &step,
+            plan.as_ref().map_err(Clone::clone),
+            &task,
+        )
+        .outcome;
+        if let Outcome::Start(start) = &mut outcome {
             start.changes.splice(..0, self.restored.clone());
         }
         outcome
-    }
-
-    /// Whether the mapping depends on Slurm's version, which costs a process to find out. It does
-    /// for a bound task that knows more of its step than it was told of, and may be sharing.
-    pub fn needs_slurm_version(&self, here: &NodeView) -> bool {
-        let (Some(slurm), None) = (&self.slurm, &self.record) else {
-            return false;
-        };
-        let Ok((step, task)) = slurm.with_step(self, here) else {
-            return false;
-        };
-        Binding::of_task(&task.env) != Binding::None
-            && slurm.told(&task.env).len() < step.gpus.len()
-            && !step.gpus.counts_from_zero()
-            && (here.node.constrained || step.sharing != Some(false))
     }
 
     /// The step and the task that this process is to be mapped as.
@@ -67,23 +90,24 @@ impl Process {
             Some(record) => record.given.to_vec(),
             None => self.launchers_gpus(here)?,
         };
-        let size = if worker.size > 0 {
-            worker.size
-        } else {
-            pool.len().max(worker.rank + 1)
+        let (size, rank) = match worker.size {
+            // However many the workers are, they take the GPUs in turn.
+            0 => (pool.len().max(1), worker.rank % pool.len().max(1)),
+            size => (size, worker.rank),
         };
-        let (mut step, mut task) = self.sharing(pool, size, worker.rank, here);
+        let (mut step, mut task) = self.sharing(pool, size, rank, here);
         if self.slurm.is_some() {
             step.kind = StepKind::Tasks;
         }
-        step.allocated_cpus = cpus::of_launcher(&self.env, here, self.slurm.is_some());
+        let held = self.of_slurm_task(here).unwrap_or_default();
+        cpus::describe_workers(&mut step, &held, &self.env, here);
         task.worker = Some(worker.launched(&self.env));
         // Slurm bound the launcher, not its workers.
         task.env.set("SLURMD_TRES_BIND", None);
         Ok((step, task))
     }
 
-    fn as_lone_or_slurm_task(&self, here: &NodeView) -> Result<(Step, Task), Error> {
+    pub(super) fn as_lone_or_slurm_task(&self, here: &NodeView) -> Result<(Step, Task), Error> {
         if let Some(task) = &self.slurm {
             return task.with_step(self, here);
         }
@@ -105,18 +129,19 @@ impl Process {
         ))
     }
 
+    /// The GPUs that the launcher had, before its script chose among them.
+    fn of_slurm_task(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
+        if let Some(record) = &self.record {
+            return Ok(record.seen.to_vec());
+        }
+        let (step, task) = self.as_lone_or_slurm_task(here)?;
+        let plan = crate::plan(&here.node, &step, Request::default())?;
+        Ok(plan.map(&task)?.indices().to_vec())
+    }
+
     /// The GPUs that the launcher had, less any that its script hid.
     fn launchers_gpus(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
-        let held = match &self.record {
-            Some(record) => record.seen.to_vec(),
-            None => {
-                let (step, task) = self.as_lone_or_slurm_task(here)?;
-                crate::plan(&here.node, &step, Request::default())?
-                    .map(&task)?
-                    .indices()
-                    .to_vec()
-            }
-        };
+        let held = self.of_slurm_task(here)?;
         if !self.restored.is_empty() || (self.record.is_none() && self.has_slurms_list(here, &held))
         {
             return Ok(held);
@@ -182,8 +207,16 @@ impl Process {
     ) -> (Step, Task) {
         let mut step = Step::new(pool.iter().copied().collect(), size);
         step.kind = StepKind::Standalone;
-        step.is_inferred = true;
+        step.inside = Some(Inside {
+            has_indices: here.has_slurm_files || self.slurm.is_none(),
+            ..Inside::default()
+        });
+        step.allocated_cpus = here.cpus.own.clone();
         step.env = self.without_leftovers();
+        // What these choose is in the pool already.
+        for selector in Selector::ALL {
+            step.env.set(selector.name(), None);
+        }
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
         task.given = Some(pool);
         task.cpus = here.cpus.own.clone();

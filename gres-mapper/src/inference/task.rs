@@ -1,10 +1,10 @@
-//! A Slurm step, as far as one of its tasks can see it without asking a daemon.
+//! A Slurm step, as one of its tasks can see it.
 
+use super::meeting::may_be_positions;
 use super::{NodeView, Process, cpus};
-use crate::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus};
-use crate::{
-    CpuSet, Environment, Error, ErrorKind, GresIndex, GresSet, Peers, Step, StepKind, Task,
-};
+use crate::model::step::Inside;
+use crate::slurm::{Binding, cpu_bind, gpus_per_task, not_in_container};
+use crate::{CpuSet, Environment, Error, ErrorKind, GresSet, Step, StepKind, Task};
 
 /// Slurm numbers its batch, interactive and extern steps from here up.
 const FIRST_SPECIAL_STEP: u64 = 0xffff_fff0;
@@ -62,20 +62,12 @@ impl SlurmTask {
                 "this process is in a job, but in none of its steps; start it with srun",
             ));
         }
-        let count = env.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+        let count = process.gpu_count();
         let mut task = Task::new(self.rank, here.open.clone(), env.clone());
-        let mut step = Step::new(GresSet::from_iter([]), self.tasks);
-        step.kind = if self.is_job {
-            StepKind::Launcher
-        } else {
-            StepKind::Tasks
-        };
-        step.is_inferred = true;
-        step.gpus_per_task = gpus_per_task(env);
-        step.env = process.without_leftovers();
+        let mut step = self.step(process);
         step.gpus = match &process.record {
             Some(record) => record.pool.clone(),
-            None if count == 0 => GresSet::from_iter([]),
+            None if count == 0 => GresSet::default(),
             None if node
                 .gres
                 .iter()
@@ -87,30 +79,53 @@ impl SlurmTask {
             None => self.numbers(env, here, count)?,
         };
         task.given = process.record.as_ref().map(|record| record.given.to_vec());
-        step.unseen = if self.is_job {
-            0
-        } else {
-            count.saturating_sub(step.gpus.len())
-        };
+        step.inside = Some(Inside {
+            unseen: if self.is_job {
+                0
+            } else {
+                count.saturating_sub(step.gpus.len())
+            },
+            told_to_all: here.met.told.clone(),
+            all_reach: here.met.all_reach,
+            has_indices: here.has_slurm_files,
+        });
         if self.is_job {
             task.env.set("SLURMD_TRES_BIND", None);
         }
         step.cpus = self.cpus(env, here).unwrap_or_default();
         step.typed_cpu_bind = cpu_bind::typed_form_in_task(env, self.tasks, here.online.len());
         cpus::describe(&mut step, env, here);
-        step.first_node = here.first_node.clone();
         task.cpus = here.cpus.own.clone();
-        let binding = Binding::of_task(&task.env);
-        if binding != Binding::None {
-            step.sharing = if step.unseen == 0 {
-                sharing(env, &step.gpus)
-            } else {
-                None
-            };
-            step.slurm = here.slurm;
-            task.peers = peers(binding, &step, here, process.record.is_some());
+
+        // A bound task that can open its whole step is sharing, unless Slurm constrains only the job. All tasks are
+        // then told the step's first GPUs. A list in the binding names the same GPUs either way.
+        let told = &here.met.told;
+        let are_told_first_ones = self.tasks > 1
+            && here.met.all_reach
+            && told.len() < count
+            && step.gpus.starts_with(told);
+        if node.constrained && !are_told_first_ones && !Binding::of_step(&step).names_gpus() {
+            step.sharing = (here.met.all_reach
+                || Binding::of_step(&step).confines_all_or_none(count))
+            .then_some(true);
         }
         Ok((step, task))
+    }
+
+    /// The step as its variables tell it, without its GPUs.
+    pub(super) fn step(&self, process: &Process) -> Step {
+        let env = &process.env;
+        let mut step = Step::unknown(self.tasks);
+        step.env = process.without_leftovers();
+        let bound = Binding::of_task(env).gpus_per_task();
+        step.gpus_per_task = gpus_per_task(env).or(bound);
+        step.sharing = None;
+        if self.is_job {
+            step.kind = StepKind::Launcher;
+        } else {
+            step.tres_bind = env.get("SLURMD_TRES_BIND").unwrap_or("").to_owned();
+        }
+        step
     }
 
     pub(super) fn told_list<'a>(&self, env: &'a Environment) -> Option<&'a str> {
@@ -123,7 +138,7 @@ impl SlurmTask {
 
     pub(super) fn told(&self, env: &Environment) -> GresSet {
         let told = self.told_list(env).and_then(|list| list.parse().ok());
-        told.unwrap_or_else(|| GresSet::from_iter([]))
+        told.unwrap_or_default()
     }
 
     /// Under `ConstrainDevices` the cgroup tells which of Slurm's GPUs are ours.
@@ -137,11 +152,11 @@ impl SlurmTask {
         let is_unbound = self.is_job || env.get("SLURMD_TRES_BIND").is_none();
         let told = self.told(env);
         if let Some(file) = here.absent {
-            return Err(Error::not_in_container(file));
+            return Err(not_in_container(file, false, env));
         }
         if open.is_empty()
             || open.len() > count
-            || (is_unbound && told.len() == count && told != open)
+            || (is_unbound && here.has_slurm_files && told.len() == count && told != open)
         {
             return Err(Error::node_mismatch(format!(
                 "Slurm gave the step {count} GPUs, but of those in gres.conf it can open '{open}'"
@@ -155,21 +170,31 @@ impl SlurmTask {
         if count == here.node.gres.len() {
             return Ok(here.node.indexed().map(|(index, _)| index).collect());
         }
-        if let Some(gpus) = here.job_gpus.as_ref().filter(|gpus| gpus.len() == count) {
-            return Ok(gpus.clone());
-        }
         let told = self.told(env);
-        let is_unbound = self.is_job || Binding::of_task(env) == Binding::None;
-        let is_foreign = here
-            .job_gpus
-            .as_ref()
-            .is_some_and(|job| told.iter().any(|index| !job.contains(index)));
-        let is_whole = told.len() == count && (is_unbound || !may_be_positions(&told, count));
-        let is_own_part = !is_unbound && (1..count).contains(&told.len());
-        if is_foreign || !(is_whole || is_own_part) {
-            return Err(Error::step_unseen());
+        if self.is_job || env.get("SLURMD_TRES_BIND").is_none() {
+            return if told.len() == count {
+                Ok(told)
+            } else {
+                Err(unknown_gpus("SLURM_STEP_GPUS does not list them"))
+            };
         }
-        Ok(told)
+        let of_all: GresSet = told.iter().chain(here.met.told.iter()).copied().collect();
+        let are_indices = !may_be_positions(&of_all, count);
+        match &here.met.job_gpus {
+            Some(job) if job.len() == count => Ok(job.clone()),
+            Some(job) if told.iter().any(|index| !job.contains(index)) => Err(Error::new(
+                ErrorKind::ForeignGpu,
+                format!(
+                    "Slurm names GPUs {told}, but the job has {job} on this node, and which of those are the step's \
+                     cannot be told; drop allow-task-sharing, which is not needed without ConstrainDevices"
+                ),
+            )),
+            None if !are_indices => Err(unknown_gpus(
+                "under allow-task-sharing Slurm's numbers would be another job's, and scontrol does not answer",
+            )),
+            _ if of_all.len() == count && are_indices => Ok(of_all),
+            _ => Ok(told),
+        }
     }
 
     /// Every task's CPUs.
@@ -189,59 +214,9 @@ impl SlurmTask {
     }
 }
 
-/// Whether the other tasks, which Slurm bound too, know and reach as much of the step as this one.
-/// They cannot ask each other, so it follows from facts that they all have.
-fn peers(binding: Binding, step: &Step, here: &NodeView, is_mapped: bool) -> Peers {
-    let node = &here.node;
-    let count = step.gpus.len() + step.unseen;
-    let all_know_step =
-        count == node.gres.len() || here.job_gpus.as_ref() == Some(&step.gpus) || is_mapped;
-    if count == 1 || (!node.constrained && all_know_step) {
-        return Peers::Free;
-    }
-    match binding {
-        // Either all are confined, or all are sharing.
-        Binding::Single(_) | Binding::Map => Peers::Free,
-        Binding::PerTask(each) if each < count => Peers::Free,
-        Binding::PerTask(_) if node.constrained => Peers::Confined,
-        Binding::Closest if all_are_closest(step, here) => Peers::Free,
-        Binding::Mask if !has_full_mask(step, count) => Peers::Free,
-        _ => Peers::Unknown,
-    }
-}
-
-/// Whether `mask_gpu` gives some task all the step's `count` GPUs.
-fn has_full_mask(step: &Step, count: usize) -> bool {
-    let masks = listed_gpus(step.env.get("SLURMD_TRES_BIND").unwrap_or(""), step.tasks);
-    masks.is_none_or(|masks| masks.iter().any(|gpus| gpus.len() >= count))
-}
-
-/// Whether `closest` is sure to give every task what it gave this one.
-fn all_are_closest(step: &Step, here: &NodeView) -> bool {
-    let node = &here.node;
-    let is_near_all = |cpus: &CpuSet| {
-        let mut gpus = step
-            .gpus
-            .iter()
-            .map(|index| node.gpu_of(node.gres.get(index.0 as usize)?));
-        gpus.all(|gpu| gpu.is_some_and(|gpu| gpu.locality.cpus.overlap(cpus) > 0))
-    };
-    !here.has_cores
-        || step.cpus.iter().all(|cpus| *cpus == step.cpus[0])
-        || (step.unseen == 0 && step.cpus.iter().all(is_near_all))
-}
-
-/// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.
-fn may_be_positions(told: &[GresIndex], count: usize) -> bool {
-    told.iter().all(|index| (index.0 as usize) < count)
-}
-
-/// Slurm does not export `allow-task-sharing`. Its numbers betray it to every task only where no
-/// index of the step is also a position. Otherwise some would move while others stayed.
-fn sharing(env: &Environment, step: &GresSet) -> Option<bool> {
-    if step.iter().any(|index| (index.0 as usize) < step.len()) {
-        return None;
-    }
-    let told: GresSet = env.get("SLURM_STEP_GPUS")?.parse().ok()?;
-    Some(may_be_positions(&told, step.len()))
+fn unknown_gpus(cause: &str) -> Error {
+    let message = format!(
+        "cannot tell which GPUs the step has, since {cause}; ask for them with --gpus-per-node and no --gpu-bind, or use the plugin"
+    );
+    Error::new(ErrorKind::Ambiguous, message)
 }

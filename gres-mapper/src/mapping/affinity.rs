@@ -3,7 +3,7 @@
 use super::{Mapping, far};
 use crate::placement::{CpusStay, Nearness, obstacle_to_cpus};
 use crate::slurm::cpu_bind;
-use crate::{CpuSet, Environment, Gpu, Node, Plan, Task};
+use crate::{Change, CpuSet, Environment, Gpu, Mode, Node, Plan, Task};
 
 /// Where a task is to run.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -28,8 +28,9 @@ pub(super) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
     let Some(placement) = &plan.placement else {
         return mapping.remarks.extend(far::remark(plan, task));
     };
-    let warning = match obstacle_to_cpus(plan.step, plan.policy) {
+    let warning = match obstacle_to_cpus(plan.step, plan.words) {
         Some(CpusStay::Unbound) => return,
+        Some(CpusStay::Listed(_)) if plan.words.site_default => return,
         Some(CpusStay::Listed(form)) => format!(
             "cpus does not override --cpu-bind={form}, so the tasks keep those CPUs; \
              drop that flag, or unset SLURM_CPU_BIND if it is inherited"
@@ -52,6 +53,10 @@ pub(super) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
                     cpus: cpus.clone(),
                     memory: memory_binding(plan.node, cpus, gpu, &task.env),
                 });
+                // MVAPICH2 would bind the task anew in MPI_Init.
+                if *cpus != task.cpus && task.env.get("MV2_ENABLE_AFFINITY").is_none() {
+                    mapping.changes.push(Change::set("MV2_ENABLE_AFFINITY", 0));
+                }
                 if task.worker.is_some() {
                     mapping.changes.extend(cpu_bind::removed());
                 } else {
@@ -64,6 +69,7 @@ pub(super) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
             _ if task.is_narrowed => "the task keeps its CPUs, since its script chose its GPUs; \
                 leave that choice to gpu-remap, or drop the word cpus"
                 .to_owned(),
+            _ if plan.words.mode == Mode::Auto => return,
             _ => "the tasks keep their CPUs, since they were not placed; add --gpu-bind=none"
                 .to_owned(),
         },
@@ -88,14 +94,14 @@ fn memory_binding(
         domains: own.map(|domain| domain.id).collect(),
         prefer: env.get("SLURM_MEM_BIND_PREFER") == Some("prefer"),
     };
-    if let (Some(gpu), true) = (gpu, memory.prefer) {
-        // For a task that is all on another socket, its GPU's domain would make all its memory remote.
-        let nearness = Nearness::of(node, cpus, &[&gpu.locality]);
-        if let (Some(domain), Some(false)) =
-            (gpu.locality.numa, nearness.map(|task| task.is_all_remote()))
-        {
-            memory.domains = vec![domain];
-        }
+    let Some(locality) = gpu.map(|gpu| &gpu.locality) else {
+        return Some(memory);
+    };
+    // For a task that is all on another socket, its GPU's domain would make all its memory remote.
+    let is_on_its_socket =
+        Nearness::of(node, cpus, &[locality]).is_some_and(|task| !task.is_all_remote());
+    if memory.prefer && is_on_its_socket {
+        memory.domains = locality.numa.map_or(memory.domains, |domain| vec![domain]);
     }
     Some(memory)
 }

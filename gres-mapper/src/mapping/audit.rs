@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::{LocalTasks, Mapping, Plan};
-pub use crate::released::audit::*;
+use super::{Mapping, Plan};
+use crate::placement::Nearness;
 use crate::runtime::{Device, View};
 use crate::text::{escaped, listed};
 use crate::{Error, GresIndex, GresSet, Node, Task, Vendor};
@@ -20,59 +20,39 @@ pub enum Entry {
     Unmapped(Error),
 }
 
-/// What a task suffers under stock Slurm, and would not under `per-task,cpus` or `by-rank,cpus`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Handicap {
-    /// It cannot open its peers' GPUs.
-    Confined,
-    /// It runs far from its own.
-    Far,
-}
-
-/// How many of a node's tasks have each [`Handicap`].
+/// How many of a node's tasks `per-task,cpus` or `by-rank,cpus` could help.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Hint {
     /// The step's tasks on the node.
     pub tasks: usize,
-    /// Those that are confined.
+    /// Those that cannot open their peers' GPUs.
     pub confined: usize,
-    /// Those that are far.
+    /// Those that run far from their own.
     pub far: usize,
 }
 
-/// Tells the `others` what the task, which `repair` would give `mapping`, is found to lack.
-pub(super) fn note(plan: &Plan, task: &Task, mapping: &Mapping, others: &impl LocalTasks) {
-    if let Some(lost) = lost(plan.node, task, mapping) {
-        others.note_lost(&lost);
-    }
-    if plan.step.keeps_all() {
-        return;
-    }
-    if !plan.reaches_all(&task.open) {
-        others.note(Handicap::Confined);
-    }
-    if mapping
-        .nearness
-        .as_ref()
-        .is_some_and(|task| !task.is_near())
-    {
-        others.note(Handicap::Far);
-    }
+/// What an audit finds in one task.
+#[derive(Default)]
+pub(super) struct Finding {
+    /// The GPUs that it lacks; `None` if `repair` would not change what its runtime lists.
+    pub lost: Option<Vec<GresIndex>>,
+    pub is_confined: bool,
+    pub is_far: bool,
 }
 
-/// The lines for a node's step, once all its `tasks` have been noted.
-pub(super) fn entries(tasks: usize, others: &impl LocalTasks) -> Vec<Entry> {
-    let mut entries = Vec::from_iter(others.lost().map(Entry::Audit));
-    let hint = Hint {
-        tasks,
-        confined: others.count(Handicap::Confined),
-        far: others.count(Handicap::Far),
-    };
-    if hint.confined > 0 || hint.far > 0 {
-        entries.push(Entry::Hint(hint));
-    }
-    entries
+/// `plan` is that of `default=repair`.
+pub(super) fn examine(plan: &Plan, task: &Task) -> Result<Finding, Error> {
+    let mapping = plan.map(task)?;
+    let has_peers = !plan.step.keeps_all();
+    let localities: Vec<_> = mapping.own_gpus.iter().map(|gpu| &gpu.locality).collect();
+    let nearness = Nearness::of(plan.node, &task.cpus, &localities);
+    Ok(Finding {
+        lost: lost(plan.node, task, &mapping),
+        is_confined: has_peers
+            && plan.allocation.reachable(&task.open).len() < plan.allocation.total,
+        is_far: has_peers && nearness.is_some_and(|nearness| !nearness.is_near()),
+    })
 }
 
 /// The GPUs of `mapping` that the task lacks without it; `None` if its runtime lists the same either way.
@@ -111,26 +91,16 @@ impl Subject<'_> {
     /// The entry as a line.
     pub fn line(&self, entry: &Entry) -> String {
         match entry {
-            Entry::Audit(lost) => self.audit_line(lost),
+            Entry::Audit(lost) => format!("gpu-remap: audit {self} lost={}", or_none(lost)),
             Entry::Hint(hint) => format!(
                 "gpu-remap: hint job={} step={} uid={} tasks={} confined={} far={}",
                 self.job, self.step, self.uid, hint.tasks, hint.confined, hint.far
             ),
-            Entry::Unmapped(error) => self.unmapped_line(error),
+            Entry::Unmapped(error) => format!(
+                "gpu-remap: unmapped {self}: {}",
+                escaped(&error.to_string())
+            ),
         }
-    }
-
-    /// For an audited step in which tasks lack the GPUs `lost`, or have others or another order.
-    pub fn audit_line(&self, lost: &GresSet) -> String {
-        format!("gpu-remap: audit {self} lost={}", or_none(lost))
-    }
-
-    /// For a step that could not be mapped.
-    pub fn unmapped_line(&self, error: &Error) -> String {
-        format!(
-            "gpu-remap: unmapped {self}: {}",
-            escaped(&error.to_string())
-        )
     }
 }
 

@@ -1,7 +1,7 @@
 //! Which of the step's GPUs one task sees: those that Slurm meant, unless the tasks are placed.
 
 use super::given::given_by_slurm;
-use super::placed;
+use super::{Mapping, placed};
 use crate::placement::GpuPosition;
 use crate::slurm::Binding;
 use crate::{Error, Mode, Plan, StepKind, Task};
@@ -25,14 +25,12 @@ impl Choice {
     }
 }
 
-pub(super) fn choose(
-    plan: &Plan,
-    task: &Task,
-    warnings: &mut Vec<String>,
-) -> Result<Choice, Error> {
-    if let (Some(chosen), true) = (&task.given, task.is_narrowed) {
-        let chosen = plan.allocation.positions_of(chosen).unwrap_or_default();
-        return Ok(Choice::unplaced(chosen));
+pub(super) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<Choice, Error> {
+    if task.is_narrowed {
+        let chosen = plan
+            .allocation
+            .positions_of(task.given.as_deref().unwrap_or_default());
+        return Ok(Choice::unplaced(chosen.unwrap_or_default()));
     }
     let binding = Binding::of_task(&task.env);
     let reachable = plan.allocation.reachable(&task.open);
@@ -50,37 +48,29 @@ pub(super) fn choose(
         given_by_slurm(plan, task, binding)
     };
 
-    let mode = placed::mode(plan, task, is_confined, warnings)?;
-    warnings.extend(doubt_about_slurms_numbers(plan));
-    warnings.extend(shortfall(plan, binding, mode.is_some()));
-    if let (Some(mode), Some(placement)) = (mode, &plan.placement) {
-        let mut choice = placed::choice(plan, placement, task, mode, warnings);
-        choice.given = given.unwrap_or_default();
-        return Ok(choice);
+    if let Some(selector) = plan.users_choice {
+        if matches!(plan.words.mode, Mode::ByRank | Mode::PerTask) && !plan.step.keeps_all() {
+            let name = selector.name();
+            let remark = format!(
+                "the tasks are not placed, since {name} chooses among their GPUs; unset it"
+            );
+            mapping.remarks.push(remark);
+        }
     }
-    given.map(Choice::unplaced)
-}
-
-/// As `exec` does in a bound task on a node without `ConstrainDevices`.
-pub(super) fn sees_only_its_own_numbers(plan: &Plan) -> bool {
-    !plan.node.constrained && plan.step.unseen > 0
-}
-
-/// Under `allow-task-sharing`, Slurm's numbers are positions in the step, and not GRES indices.
-fn doubt_about_slurms_numbers(plan: &Plan) -> Option<String> {
-    let allocation = &plan.allocation;
-    let may_be_positions = allocation
-        .gpus()
-        .iter()
-        .all(|gpu| (gpu.index.0 as usize) < allocation.total);
-    if !sees_only_its_own_numbers(plan) || !may_be_positions || plan.step.sharing == Some(false) {
-        return None;
+    let is_placed = placed::is_placed(plan, binding, is_confined, &mut mapping.warnings);
+    mapping.warnings.extend(shortfall(plan, binding, is_placed));
+    match &plan.placement {
+        Some(placement) if is_placed => {
+            let mut choice = placed::choice(plan, placement, task, &mut mapping.warnings);
+            choice.given = given.unwrap_or_default();
+            Ok(choice)
+        }
+        // A step's only task on a node may be a launcher.
+        None if plan.step.is_lifted && !binding.names_gpus() => {
+            Ok(Choice::unplaced(plan.allocation.positions()))
+        }
+        _ => given.map(Choice::unplaced),
     }
-    Some(
-        "Slurm's numbers stay, but without ConstrainDevices they may be another job's GPUs if \
-         allow-task-sharing is on; add --gpu-bind=none, or use the plugin"
-            .to_owned(),
-    )
 }
 
 /// Says so if tasks do not get as many GPUs as their flags asked for.

@@ -2,102 +2,101 @@
 
 use super::choice::choose;
 use super::naming::Naming;
-use super::selection::{Selection, select};
-use super::{Mapping, Record, affinity, own, torch, undo};
+use super::selection::select;
+use super::{Mapping, Record, affinity, mps, own, torch, undo};
 use crate::placement::GpuPosition;
 use crate::runtime::{containers, runtime_devices};
-use crate::slurm::Launch;
-use crate::{Change, Error, GresSet, List, Plan, Selector, StepKind, Task, Vendor};
+use crate::{Change, Error, GresSet, List, Plan, Request, Step, StepKind, Task, Vendor};
 
-pub(super) fn map<'a>(plan: &Plan<'a>, inherited: &Task) -> Result<Mapping<'a>, Error> {
+pub(super) fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
+    with_common_parts(plan.words, plan.step, task, |task, mapping| {
+        match plan.allocation.vendor {
+            Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
+            None if plan.words.site_default => {}
+            None => hide_all(plan, task, mapping),
+        }
+        Ok(())
+    })
+}
+
+/// Puts around what `give_gpus` does the parts that need no facts about the node.
+pub(super) fn with_common_parts<'a, E>(
+    words: Request,
+    step: &Step,
+    inherited: &Task,
+    give_gpus: impl FnOnce(&Task, &mut Mapping<'a>) -> Result<(), E>,
+) -> Result<Mapping<'a>, E> {
     let mut task = inherited.clone();
     task.env.apply(&undo::after_launch(&inherited.env));
 
     let mut mapping = Mapping::default();
-    if plan.allocation.vendor.is_some() || plan.policy.maps_without_gpus {
-        let for_containers = match plan.allocation.vendor {
-            Some(vendor) => give_gpus(plan, vendor, &task, &mut mapping)?,
-            None => hide_all(plan, &task, &mut mapping),
-        };
-        torch::export(plan, &task, &mut mapping);
-        if plan.policy.copies_for_containers || plan.step.lifted {
-            let copies = containers::copies(&task.env, &mapping.changes, &for_containers);
-            mapping.changes.extend(copies);
-        }
-    } else if plan.step.env.get(Launch::HETEROGENEOUS).is_some() {
-        // The components that have GPUs would wait for these ranks.
-        torch::export(plan, &task, &mut mapping);
+    give_gpus(&task, &mut mapping)?;
+    torch::export(words, step, &task, &mut mapping);
+    if !mapping.changes.is_empty() {
+        let for_containers = containers::pass_on(step, &task, &mapping.changes);
+        mapping.changes.extend(for_containers);
+    }
+    if words.site_default {
+        mapping.remarks.clear();
     }
     mapping.changes = undo::noted(&inherited.env, mapping.changes);
+    mapping.changes.append(&mut mapping.lasting);
     Ok(mapping)
 }
 
-/// Returns the selection variables that a container needs too.
 fn give_gpus<'a>(
     plan: &Plan<'a>,
     vendor: Vendor,
     task: &Task,
     mapping: &mut Mapping<'a>,
-) -> Result<Vec<Selector>, Error> {
+) -> Result<(), Error> {
     let allocation = &plan.allocation;
-    let choice = choose(plan, task, &mut mapping.warnings)?;
+    let choice = choose(plan, task, mapping)?;
+    let placed = choice.placed.is_some();
     let naming = Naming::new(plan, vendor, task, &choice, &mut mapping.warnings)?;
-    let selection = if task.is_narrowed {
-        Selection::default()
-    } else {
-        select(plan, &task.env, &naming, choice.placed.is_some())?
-    };
+    let is_certain = !task.is_narrowed && select(plan, &task.env, &naming, placed, mapping)?;
 
     let seen = naming.gpus();
     mapping.ordinals = naming.devices.iter().map(|device| device.ordinal).collect();
     mapping.gpus = seen.iter().map(|position| allocation[*position]).collect();
-    mapping.changes = selection.changes;
+    if is_certain {
+        export_identities(plan, &seen, mapping);
+    }
+    if plan.words.cpus && plan.mode.places() {
+        affinity::give_cpus(plan, task, placed, mapping);
+    }
+    own::export(plan, task, &choice, &naming, mapping);
+    mps::export(plan, task, &choice, &seen, mapping);
 
+    if !plan.step.has_indices() {
+        return Ok(());
+    }
     if plan.step.kind != StepKind::Standalone {
         let ascending: GresSet = mapping.indices().iter().copied().collect();
         mapping
             .changes
             .push(Change::set("SLURM_STEP_GPUS", ascending));
     }
-    if selection.is_certain {
-        export_identities(plan, &seen, mapping);
-    }
-    if plan.policy.words.cpus {
-        affinity::give_cpus(plan, task, choice.placed.is_some(), mapping);
-    }
-    own::export(plan, task, &choice, &naming, mapping);
     let given = choice
         .given
         .iter()
-        .map(|position| allocation[*position].index)
-        .collect();
-    let record = Record::new(plan, task, given, mapping.indices());
+        .map(|position| allocation[*position].index);
+    let record = Record::new(plan, task, given.collect(), mapping.indices());
     mapping.changes.push(Change::set(Record::VARIABLE, record));
-    Ok(selection.decisive.into_iter().collect())
+    Ok(())
 }
 
-/// A step without GPUs may still be able to open some. Returns the selection variables that a container needs too.
-fn hide_all(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Vec<Selector> {
+/// A step without GPUs may still be able to open some.
+fn hide_all(plan: &Plan, task: &Task, mapping: &mut Mapping) {
     let node = plan.node;
-    let mut for_containers = Vec::new();
     for vendor in [Vendor::Nvidia, Vendor::Amd, Vendor::Intel] {
-        let is_managed = node
-            .gres
-            .iter()
-            .filter_map(|gres| node.gpu_of(gres))
-            .any(|gpu| gpu.vendor == vendor);
+        let mut managed = node.gres.iter().filter_map(|gres| node.gpu_of(gres));
         let present = runtime_devices(node, vendor, &task.open, &task.env).len();
-        if is_managed && present > 0 {
-            mapping.changes.push(Change::set(
-                vendor.selector().name(),
-                vendor.nothing(present),
-            ));
-            if plan.step.kind != StepKind::Launcher {
-                for_containers.push(vendor.selector());
-            }
+        if managed.any(|gpu| gpu.vendor == vendor) && present > 0 {
+            let nothing = Change::set(vendor.selector().name(), vendor.nothing(present));
+            mapping.changes.push(nothing);
         }
     }
-    for_containers
 }
 
 fn export_identities(plan: &Plan, seen: &[GpuPosition], mapping: &mut Mapping) {

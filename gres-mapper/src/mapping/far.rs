@@ -7,7 +7,7 @@ use crate::{CpuSet, Gpu, Plan, StepKind, Task};
 /// The first task makes it for all.
 pub(super) fn remark(plan: &Plan, task: &Task) -> Option<String> {
     let step = plan.step;
-    if task.rank > 0 || step.kind != StepKind::Tasks || !plan.policy.tells_of_far_tasks {
+    if task.rank > 0 || step.kind != StepKind::Tasks || plan.words.site_default {
         return None;
     }
     let mut far = placed(plan, task);
@@ -16,10 +16,10 @@ pub(super) fn remark(plan: &Plan, task: &Task) -> Option<String> {
         let localities: Vec<_> = gpus.iter().map(|gpu| &gpu.locality).collect();
         Nearness::of(plan.node, cpus, &localities).is_some_and(|nearness| !nearness.is_near())
     });
-    let remedies = Remedies::new(plan.node, step, plan.policy.words);
+    let remedies = Remedies::new(plan.node, step, plan.words);
     let curable = far
         .iter()
-        .find(|(_, gpus)| count > 1 && remedies.has_idle_cores_near(gpus));
+        .find(|(_, gpus)| plan.placement.is_some() && remedies.has_idle_cores_near(gpus));
     let (cpus, gpus) = match curable {
         Some(task) => task,
         None if step.room.may_own_node => far.first()?,

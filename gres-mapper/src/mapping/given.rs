@@ -2,7 +2,7 @@
 
 use crate::placement::GpuPosition;
 use crate::slurm::release::SHARING_BY_POSITION;
-use crate::slurm::{Binding, listed_gpus};
+use crate::slurm::{Binding, positions_by_binding};
 use crate::{Error, ErrorKind, GresIndex, GresSet, Plan, StepKind, Task};
 
 pub(super) fn given_by_slurm(
@@ -17,10 +17,8 @@ pub(super) fn given_by_slurm(
             .positions_of(given)
             .ok_or_else(|| ambiguous("an earlier mapping replaced Slurm's variables"));
     }
+    // The repair itself: a task that Slurm did not bind has all the step's GPUs, whatever Slurm has told it.
     if binding == Binding::None || plan.step.kind != StepKind::Tasks || held.len() == 1 {
-        return Ok(allocation.positions());
-    }
-    if has_full_mask(plan, task) {
         return Ok(allocation.positions());
     }
     let Some(Ok(told)) = task.env.get("SLURM_STEP_GPUS").map(str::parse::<GresSet>) else {
@@ -30,68 +28,77 @@ pub(super) fn given_by_slurm(
         return Ok(allocation.positions());
     }
 
-    let by_position = is_told_positions(plan)?;
-    let indices: Option<Vec<GresIndex>> = if by_position {
-        told.iter()
-            .map(|position| held.get(position.0 as usize).copied())
-            .collect()
-    } else {
-        Some(told.to_vec())
-    };
-    let Some(given) = indices.and_then(|indices| allocation.positions_of(&indices)) else {
-        return Err(ambiguous(&format!(
-            "it names {told} in a step that holds {held}"
-        )));
-    };
-    if by_position && binding == Binding::Closest {
-        // Slurm looked up the cores of positions as if they were indices.
+    let numbers = numbers_in(&told, plan);
+    if numbers != Numbers::Indices && binding == Binding::Closest {
+        // Slurm has told no GPU, or has looked up the cores of positions as if they were indices.
         let closest = closest(plan, task);
         if !closest.is_empty() {
             return Ok(closest);
         }
     }
-    Ok(given)
+    let at = |position: usize| held.get(position).copied();
+    let indices: Option<Vec<GresIndex>> = match numbers {
+        Numbers::Indices => Some(told.to_vec()),
+        Numbers::Positions => told
+            .iter()
+            .map(|position| at(position.0 as usize))
+            .collect(),
+        Numbers::OnlyCount => {
+            let tres_bind = task.env.get("SLURMD_TRES_BIND").unwrap_or("");
+            match positions_by_binding(tres_bind, held.len(), task.rank) {
+                Some(positions) => positions.into_iter().map(at).collect(),
+                None => Some(held.to_vec()),
+            }
+        }
+    };
+    let given = indices.and_then(|indices| allocation.positions_of(&indices));
+    given.ok_or_else(|| ambiguous(&format!("it names {told} in a step that holds {held}")))
 }
 
-/// Whether its `mask_gpu` names all the step's GPUs. Before 24.11.5 it may still be told of fewer.
-fn has_full_mask(plan: &Plan, task: &Task) -> bool {
-    if !plan.node.constrained || plan.step.sharing != Some(false) {
-        return false;
-    }
-    let binding = task.env.get("SLURMD_TRES_BIND").unwrap_or("");
-    let masks = listed_gpus(binding, task.rank + 1).unwrap_or_default();
-    let mut positions = 0..plan.step.gpus.len() as u32;
-    masks
-        .last()
-        .is_some_and(|mask| positions.all(|position| mask.contains(&position)))
+/// What the numbers in a bound task's `SLURM_STEP_GPUS` stand for.
+#[derive(PartialEq)]
+enum Numbers {
+    Indices,
+    /// Places in the step's list, as under `allow-task-sharing`.
+    Positions,
+    /// Every task is told the step's first GPUs, since Slurm takes it to be confined to its own. It is not if the
+    /// binding was lifted, or where Slurm constrains only the job.
+    OnlyCount,
 }
 
-/// Whether a bound task's `SLURM_STEP_GPUS` holds positions in the step, where it should hold indices.
-fn is_told_positions(plan: &Plan) -> Result<bool, Error> {
+fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {
+    let step = plan.step;
+    let constrained = plan.node.constrained;
     let by_uuid = plan
         .node
         .gres
         .iter()
         .any(|gres| gres.uuid.is_some() || gres.is_instance());
-    if by_uuid || plan.step.gpus.counts_from_zero() {
-        return Ok(false);
+    if constrained && !by_uuid && step.sharing != Some(true) {
+        return Numbers::OnlyCount;
     }
-    // A bound task that can open the whole of a constrained step is sharing, whatever we were told.
-    let sharing = if plan.node.constrained {
-        Some(true)
+    let is_affected = step.slurm.map(|slurm| slurm >= SHARING_BY_POSITION);
+    if step.sharing == Some(false) || is_affected == Some(false) || step.gpus.counts_from_zero() {
+        return Numbers::Indices;
+    }
+    if step.sharing == Some(true) && is_affected == Some(true) && !by_uuid {
+        return Numbers::Positions;
+    }
+    // Otherwise they are what the task's runtime will take them for, unless they cannot be.
+    let of_peers = step
+        .inside
+        .iter()
+        .flat_map(|inside| inside.told_to_all.iter());
+    let mut all = told.iter().chain(of_peers);
+    let are_positions = if constrained && !by_uuid {
+        all.all(|number| (number.0 as usize) < step.gpus.len())
     } else {
-        plan.step.sharing
+        all.any(|number| !step.gpus.contains(number))
     };
-    let is_affected = plan.step.slurm.map(|slurm| slurm >= SHARING_BY_POSITION);
-    match (sharing, is_affected) {
-        (Some(false), _) | (_, Some(false)) => Ok(false),
-        (Some(true), Some(true)) => Ok(true),
-        (None, _) => {
-            let error = ambiguous("it is not known whether allow-task-sharing is on");
-            let message = format!("{error}{}", plan.step.if_unchecked());
-            Err(Error::new(error.kind(), message))
-        }
-        (_, None) => Err(ambiguous("Slurm's version is not known")),
+    if are_positions {
+        Numbers::Positions
+    } else {
+        Numbers::Indices
     }
 }
 

@@ -1,9 +1,8 @@
 //! From a step to each task's GPUs, and the environment that gives them to it.
 //!
-//! A [`Plan`] is made once for a step. `decide` then takes each task to its outcome: start there.
+//! `local_step.rs` has the sequence of a launch: start there.
 
 mod affinity;
-mod agreement;
 mod allocation;
 pub mod audit;
 mod board;
@@ -13,6 +12,8 @@ mod exports;
 mod far;
 mod given;
 mod local_step;
+mod mode;
+mod mps;
 mod naming;
 mod own;
 mod placed;
@@ -24,39 +25,43 @@ mod stand_in;
 mod tiles;
 mod torch;
 mod undo;
+mod users_choice;
 mod uuids;
 mod wanted;
 
 pub use affinity::{Affinity, MemoryBinding};
-pub use agreement::{Alone, LocalTasks, Question};
-pub use board::{Board, Waiting};
-pub use decide::{Decision, Facts, Outcome, Start, decide};
-pub(crate) use decide::{VETOED, conclude};
-pub use local_step::LocalStep;
+pub use board::SharedWords;
+pub(crate) use decide::decide;
+pub use decide::{Decision, Outcome, Start};
+pub use local_step::{LocalStep, Slurmstepd};
+pub(crate) use mode::resolve_blindly;
+pub use mps::MpsDaemon;
 pub use plan::{Plan, plan};
 pub use record::Record;
-pub use stand_in::stand_in_for_binding;
 pub use undo::{UNDO_NOTES, after_launch, before_launch, leftovers};
 pub(crate) use undo::{disown_torchruns, is_ours};
 pub use wanted::Wanted;
 
-pub use crate::model::node::AllocatedGpu;
-use crate::placement::Nearness;
-pub use crate::released::mapping::*;
-use crate::{Change, CpuSet, GresIndex, List, Ordinal};
+use crate::model::node::AllocatedGpu;
+use crate::{Change, CpuSet, Gpu, GresIndex, List, Ordinal};
 
 /// What one task gets.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Mapping<'a> {
     ordinals: Vec<Ordinal>,
-    gpus: Vec<AllocatedGpu<'a>>,
+    pub(crate) gpus: Vec<AllocatedGpu<'a>>,
     own: Option<usize>,
     changes: Vec<Change>,
-    affinity: Option<Affinity>,
-    /// Only under `verbose` or an audit.
-    nearness: Option<Nearness>,
+    /// Changes that a later step inherits too. They end up among the others.
+    lasting: Vec<Change>,
+    /// For the plugin and the command, which also move its memory.
+    #[doc(hidden)]
+    pub affinity: Option<Affinity>,
+    mps: Option<MpsDaemon>,
+    /// Those that its program is expected to use.
+    own_gpus: Vec<&'a Gpu>,
     warnings: Vec<String>,
-    /// Warnings that `strict` lets pass, since the mapping has done what it can.
+    /// Warnings that `strict` lets pass, since the mapping has done what it can. A site's default makes none.
     remarks: Vec<String>,
 }
 
@@ -93,9 +98,4 @@ impl Mapping<'_> {
             .chain(&self.remarks)
             .map(String::as_str)
     }
-}
-
-/// The GPUs that the task sees, in the order that it sees them.
-pub fn gpus_of<'a, 'b>(mapping: &'b Mapping<'a>) -> &'b [AllocatedGpu<'a>] {
-    &mapping.gpus
 }

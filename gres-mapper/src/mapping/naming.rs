@@ -5,6 +5,7 @@ use super::tiles::own_tiles;
 use super::uuids::uuids_to_select_by;
 use crate::placement::GpuPosition;
 use crate::runtime::{order_is_known, runtime_devices};
+use crate::slurm::Binding;
 use crate::text::listed;
 use crate::{Environment, Error, Gpu, Mode, Ordinal, Plan, StepKind, Task, Vendor};
 
@@ -27,6 +28,8 @@ pub(super) struct Naming {
     pub sees_all: bool,
     /// Whether the runtime numbers what it can open in one way, whatever `CUDA_DEVICE_ORDER` says.
     pub one_model: bool,
+    /// Whether it can open all its step's GPUs.
+    pub reaches_all: bool,
 }
 
 impl Naming {
@@ -39,16 +42,20 @@ impl Naming {
     ) -> Result<Self, Error> {
         let present = runtime_devices(plan.node, vendor, &task.open, &task.env);
         let mut devices = ordered_devices(plan, task, vendor, &present, choice);
-        if let (Vendor::Intel, Some(Mode::PerTask), Some(placement)) =
-            (vendor, choice.placed, &plan.placement)
-        {
-            devices = own_tiles(plan, &task.env, devices, &placement.sharing(task.rank));
+        let shares_tiles = vendor == Vendor::Intel
+            && plan.mode == Mode::PerTask
+            && !Binding::of_step(plan.step).names_gpus();
+        if let Some(placement) = &plan.placement {
+            if shares_tiles && choice.placed.is_some() {
+                devices = own_tiles(plan, &task.env, devices, &placement.sharing(task.rank));
+            }
         }
         Ok(Self {
             vendor,
             uuids: uuids_to_select_by(plan, vendor, &devices, warnings)?,
             sees_all: sees_all(plan, task, &present, &devices),
             one_model: order_is_known(vendor, &present, None),
+            reaches_all: plan.allocation.reachable(&task.open).len() == plan.allocation.total,
             devices,
         })
     }

@@ -1,19 +1,19 @@
-//! Which of the GPUs that a task sees are its own, with their network cards and how near they are.
+//! Which of the GPUs that a task sees are its own, and their network cards.
 
 use super::choice::Choice;
 use super::naming::Naming;
 use super::{Mapping, Record};
-use crate::placement::{GpuPosition, Nearness, Remedies, distances, network};
+use crate::placement::{GpuPosition, distances, network};
 use crate::runtime::View;
 use crate::slurm::Binding;
 use crate::{Change, Environment, Gpu, Plan, StepKind, Task};
 
-pub(super) fn export(
-    plan: &Plan,
+pub(super) fn export<'a>(
+    plan: &Plan<'a>,
     task: &Task,
     choice: &Choice,
     naming: &Naming,
-    mapping: &mut Mapping,
+    mapping: &mut Mapping<'a>,
 ) {
     let own = own_gpus(plan, task.rank, choice, &naming.gpus());
     if own.positions.is_empty() {
@@ -23,11 +23,20 @@ pub(super) fn export(
     if plan.step.kind != StepKind::Launcher {
         let mut devices = naming.devices.iter();
         mapping.own = devices.position(|device| device.gpu == own.positions[0]);
+        if plan.users_choice.is_some() {
+            let chosen = task.env.with(&mapping.changes);
+            let count = View::new(plan.node, naming.vendor, &task.open, &chosen)
+                .devices
+                .len();
+            mapping.own = task.rank.checked_rem(count);
+        }
         export_own_gpus(plan, task, &own, mapping);
     }
-    if plan.policy.words.verbose || plan.policy.only_audits {
-        mapping.nearness = nearness(plan, task, &own, mapping);
-    }
+    let gpus = own
+        .positions
+        .iter()
+        .filter_map(|position| plan.allocation[*position].gpu);
+    mapping.own_gpus = gpus.collect();
 }
 
 /// The GPUs that a task's program is expected to use.
@@ -60,26 +69,8 @@ fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> 
     }
 }
 
-fn nearness(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &Mapping) -> Option<Nearness> {
-    let gpus: Vec<_> = own
-        .positions
-        .iter()
-        .filter_map(|position| plan.allocation[*position].gpu)
-        .collect();
-    let cpus = match mapping.cpus() {
-        Some(cpus) => cpus,
-        None if task.cpus.is_empty() => plan.step.cpus.get(task.rank)?,
-        None => &task.cpus,
-    };
-    if plan.policy.only_audits {
-        let localities: Vec<_> = gpus.iter().map(|gpu| &gpu.locality).collect();
-        return Nearness::of(plan.node, cpus, &localities);
-    }
-    Remedies::new(plan.node, plan.step, plan.policy.words).nearness(cpus, &gpus)
-}
-
 fn export_own_gpus(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) {
-    if plan.policy.words.mode.places() {
+    if plan.words.mode.places() {
         let device = mapping.own.map(|device| device.to_string());
         mapping
             .changes
@@ -104,7 +95,7 @@ fn export_for_spare(plan: &Plan, task: &Task, mapping: &mut Mapping) {
 }
 
 fn export_cards(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) {
-    if !plan.policy.words.nic {
+    if !plan.words.nic {
         return;
     }
     let gpus: Vec<_> = own

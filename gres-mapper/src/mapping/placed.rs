@@ -1,92 +1,97 @@
 //! `by-rank` and `per-task`: whether the tasks get the GPUs of the plan's placement, and in which order.
 
-use super::choice::{Choice, sees_only_its_own_numbers};
+use super::choice::Choice;
 use super::naming::number;
-use super::selection::keeps_users_selection;
 use crate::placement::{GpuPosition, Placement};
 use crate::runtime::runtime_devices;
-use crate::slurm::Binding;
-use crate::{Error, ErrorKind, Mode, Peers, Plan, Task};
+use crate::slurm::{Binding, listed_gpus, positions_by_binding};
+use crate::{GresIndex, Mode, Plan, Task};
 
-/// The mode to place the tasks in, or `None` if Slurm's choice stays. It is the same for all of them.
-pub(super) fn mode(
-    plan: &Plan,
-    task: &Task,
-    is_confined: bool,
-    warnings: &mut Vec<String>,
-) -> Result<Option<Mode>, Error> {
-    let mode = plan.policy.words.mode;
-    let total = plan.allocation.total;
-    if plan.placement.is_none() {
-        return Ok(None);
+/// Each task's own GPUs, where the binding names them.
+pub(super) fn named_gpus(plan: &Plan) -> Option<Vec<Vec<GpuPosition>>> {
+    let step = plan.step;
+    if !Binding::of_step(step).names_gpus() {
+        return None;
     }
-    let binding = Binding::of_task(&task.env);
-    if keeps_users_selection(plan, &task.env) {
-        // The user's numbers count what Slurm would have shown the task: its own share, if it was bound.
-        return Ok(plan.step.lifted.then_some(Mode::PerTask));
+    // Shards are dealt out by counts that only Slurm has, so its marks are the best source.
+    if step.bound_gpus.len() == step.tasks && step.sharing != Some(true) {
+        let marked = step.bound_gpus.iter();
+        return marked
+            .map(|gpus| plan.allocation.positions_of(gpus))
+            .collect();
     }
-    if sees_only_its_own_numbers(plan) {
-        // With GPUs of its own, and its peers' openable, the task has all of per-task but the nearness.
-        let has_its_own =
-            matches!(binding, Binding::PerTask(each) if each * plan.step.tasks <= total);
-        return if has_its_own && mode == Mode::PerTask {
-            Ok(None)
+    let by_uuid = plan.node.gres.iter().any(|gres| gres.uuid.is_some());
+    let counts_the_steps_gpus = !by_uuid && (plan.node.constrained || step.sharing == Some(true));
+    let indices_of = |rank: usize| -> Option<Vec<GresIndex>> {
+        if counts_the_steps_gpus {
+            let positions = positions_by_binding(&step.tres_bind, step.gpus.len(), rank)?;
+            return Some(positions.into_iter().map(|at| step.gpus[at]).collect());
+        }
+        let listed = listed_gpus(&step.tres_bind, rank + 1)?.pop()?;
+        let mut indices: Vec<_> = listed.into_iter().map(GresIndex).collect();
+        indices.retain(|index| step.gpus.contains(index));
+        Some(if indices.is_empty() {
+            vec![step.gpus[0]]
         } else {
-            Err(Error::step_unseen())
-        };
-    }
-
-    let peers = if is_confined && task.peers == Peers::Free {
-        Peers::Confined
-    } else {
-        task.peers
+            indices
+        })
     };
-    let remedy = if binding == Binding::Shared {
-        "--tres-bind=gres/shard:none"
-    } else {
-        "--gpu-bind=none"
-    };
-    // A binding with a count may be one that `srun` would have lifted.
-    let remedy = match binding.gpus_per_task() {
-        Some(_) => remedy.to_owned() + &plan.step.if_unchecked(),
-        None => remedy.to_owned(),
-    };
-    let cause = match (peers, binding) {
-        (Peers::Confined, _) => {
-            let cause = format!(
-                "{mode} needs every task to reach all {total} GPUs, but Slurm confined tasks to fewer"
-            );
-            if mode == Mode::ByRank && plan.policy.insists_on_by_rank {
-                return Err(Error::new(
-                    ErrorKind::Confined,
-                    format!("{cause}; add {remedy}"),
-                ));
-            }
-            cause
-        }
-        (_, Binding::Map | Binding::Mask) => {
-            format!("{mode} does not override map_gpu or mask_gpu")
-        }
-        (_, Binding::Shared) if total > 1 => {
-            format!("{mode} cannot see how many shards lie on each GPU")
-        }
-        (Peers::Unknown, _) => {
-            format!("{mode} cannot tell whether every task that Slurm bound can be placed")
-        }
-        (Peers::Free, _) => return Ok(Some(mode)),
-    };
-    warnings.push(format!(
-        "{cause}, so Slurm's choice of GPUs stays; add {remedy}"
-    ));
-    Ok(None)
+    (0..step.tasks)
+        .map(|rank| plan.allocation.positions_of(&indices_of(rank)?))
+        .collect()
 }
 
-/// What the task sees when it is placed in `mode`.
+/// Whether the tasks are placed, or keep Slurm's choice. It follows from facts that they all have.
+pub(super) fn is_placed(
+    plan: &Plan,
+    binding: Binding,
+    is_confined: bool,
+    warnings: &mut Vec<String>,
+) -> bool {
+    let step = plan.step;
+    let total = plan.allocation.total;
+    if plan.placement.is_none() {
+        return false;
+    }
+    let is_as_planned = binding == Binding::of_step(step);
+    let is_free = step.is_lifted
+        || !plan.node.constrained
+        || step.sharing == Some(true)
+        || step.inside.as_ref().is_some_and(|inside| inside.all_reach);
+    let cause = if step.gpus.len() < total && !plan.node.constrained {
+        "a task that Slurm bound cannot tell which GPUs its step has".to_owned()
+    } else if is_confined || !(is_free || binding.confines_all_or_none(total)) {
+        format!("Slurm has confined tasks to some of the step's {total} GPUs")
+    } else if binding == Binding::Shared && total > 1 && !step.is_lifted {
+        "it cannot see how many shards lie on each GPU".to_owned()
+    } else if !is_as_planned && total > 1 && (binding.names_gpus() || plan.words.mode == Mode::Auto)
+    {
+        "the node was not told of the step's binding".to_owned()
+    } else {
+        return true;
+    };
+    // `auto` is `repair` here, and `per-task` has all that it promises but the nearness.
+    let has_its_own = matches!(binding, Binding::PerTask(each) if each * step.tasks <= total);
+    let is_good_enough = plan.mode == Mode::PerTask && !plan.node.constrained && has_its_own;
+    if plan.words.mode != Mode::Auto && !is_good_enough {
+        let remedy = match binding {
+            Binding::Shared => "--tres-bind=gres/shard:none",
+            _ => "--gpu-bind=none",
+        };
+        warnings.push(format!(
+            "{} does not place the tasks, since {cause}, so Slurm's choice of GPUs stays; add {remedy}{}",
+            plan.mode,
+            step.if_unchecked()
+        ));
+    }
+    false
+}
+
+/// What the task sees when it is placed.
 pub(super) fn choice(
     plan: &Plan,
     placement: &Placement,
     task: &Task,
-    mode: Mode,
     warnings: &mut Vec<String>,
 ) -> Choice {
     let mut choice = Choice {
@@ -98,24 +103,27 @@ pub(super) fn choice(
         // A spare task.
         choice.visible = plan.allocation.positions();
     }
-    if mode != Mode::ByRank {
+    if plan.mode != Mode::ByRank {
         return choice;
     }
     let list = list_by_rank(plan, placement);
-    if let Some(obstacle) = obstacle_to_by_rank(plan, task, &list) {
-        let mut warning = format!(
+    if let Some(obstacle) = obstacle_to_by_rank(plan, placement, task, &list) {
+        let warning = format!(
             "by-rank cannot put each task's GPU at its rank, since {}",
             obstacle.cause
         );
-        if obstacle.crowds_a_gpu && plan.step.lifted && !plan.policy.insists_on_by_rank {
-            warning += ", so each sees only its own, as Slurm would have it; use per-task";
-            warnings.push(warning);
+        if obstacle.crowds_a_gpu && Binding::of_task(&task.env) != Binding::None {
+            warnings.push(format!(
+                "{warning}, so each sees only its own, as Slurm would have it; use per-task"
+            ));
             return choice;
         }
-        warnings.push(format!("{warning}; {}", obstacle.remedy));
+        if plan.words.mode != Mode::Auto {
+            warnings.push(format!("{warning}; {}", obstacle.remedy));
+        }
     }
     choice.visible = list;
-    choice.placed = Some(mode);
+    choice.placed = Some(Mode::ByRank);
     choice
 }
 
@@ -127,15 +135,27 @@ fn list_by_rank(plan: &Plan, placement: &Placement) -> Vec<GpuPosition> {
         .map(|rank| placement.share(rank).count())
         .min()
         .unwrap_or(0);
-    let mut list: Vec<_> = ranks
-        .flat_map(|rank| placement.share(rank).take(each))
-        .collect();
-    for position in plan.allocation.positions() {
+    let leading = ranks.flat_map(|rank| placement.share(rank).take(each));
+    let mut list = Vec::new();
+    for position in leading.chain(plan.allocation.positions()) {
         if !list.contains(&position) {
             list.push(position);
         }
     }
     list
+}
+
+/// Whether each task finds its first GPU where a program that picks by rank looks for it.
+fn fits_ranks(plan: &Plan, placement: &Placement, list: &[GpuPosition]) -> bool {
+    let ranks = 0..plan.step.tasks;
+    let each = ranks
+        .clone()
+        .map(|rank| placement.share(rank).count())
+        .min();
+    let at_rank = |rank: usize| list[rank * each.unwrap_or(1) % list.len()];
+    ranks
+        .into_iter()
+        .all(|rank| placement.share(rank).next() == Some(at_rank(rank)))
 }
 
 /// Why device *i* of a list is not the GPU of task *i*.
@@ -146,12 +166,23 @@ struct Obstacle {
     crowds_a_gpu: bool,
 }
 
-fn obstacle_to_by_rank(plan: &Plan, task: &Task, list: &[GpuPosition]) -> Option<Obstacle> {
+fn obstacle_to_by_rank(
+    plan: &Plan,
+    placement: &Placement,
+    task: &Task,
+    list: &[GpuPosition],
+) -> Option<Obstacle> {
     let vendor = plan.allocation.vendor?;
     let present = runtime_devices(plan.node, vendor, &task.open, &task.env);
     let devices = number(plan, &present, list);
     let counts_tiles = devices.len() > list.len();
-    if !vendor.reorders() && !devices.is_sorted() {
+    if Binding::of_step(plan.step).names_gpus() && !fits_ranks(plan, placement, list) {
+        Some(Obstacle {
+            cause: "the binding gives several tasks the same GPU",
+            remedy: "use per-task",
+            crowds_a_gpu: true,
+        })
+    } else if !vendor.reorders() && !devices.is_sorted() {
         Some(Obstacle {
             cause: "Level Zero cannot reorder devices",
             remedy: "select device $GPU_REMAP_DEVICE, or use per-task",

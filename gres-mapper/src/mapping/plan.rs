@@ -1,9 +1,9 @@
 //! What is decided once for a step on a node, and how each task's mapping follows from it.
 
 use super::allocation::Allocation;
-use super::{Mapping, exports};
+use super::{Mapping, exports, mode, placed, users_choice};
 use crate::placement::{self, MAX_GPUS, Placement};
-use crate::{DeviceFile, Error, ErrorKind, Locality, Mode, Node, Policy, Request, Step, Task};
+use crate::{Error, ErrorKind, Locality, Mode, Node, Request, Selector, Step, Task};
 
 /// The most tasks that Slurm can start on one node.
 const MAX_TASKS: usize = u16::MAX as usize;
@@ -13,58 +13,29 @@ const MAX_TASKS: usize = u16::MAX as usize;
 pub struct Plan<'a> {
     pub(crate) node: &'a Node,
     pub(crate) step: &'a Step,
-    pub(crate) policy: Policy,
+    /// What was asked.
+    pub(crate) words: Request,
+    /// The mode in force, which is never `auto`.
+    pub(crate) mode: Mode,
     pub(crate) allocation: Allocation<'a>,
-    /// `None` if the request keeps Slurm's choice, or the step its GPUs together.
+    /// The variable in which the user chose among the GPUs.
+    pub(crate) users_choice: Option<Selector>,
+    /// `None` if Slurm's choice stays, or the step keeps its GPUs together.
     pub(crate) placement: Option<Placement>,
 }
 
 /// Plans a step on a node. The same facts always give the same plan.
-pub fn plan<'a>(node: &'a Node, step: &'a Step, mut request: Request) -> Result<Plan<'a>, Error> {
-    // Only the plugin's log shows an audit.
-    if request.mode == Mode::Audit {
-        request.mode = Mode::Off;
+pub fn plan<'a>(node: &'a Node, step: &'a Step, request: Request) -> Result<Plan<'a>, Error> {
+    let mut plan = Plan::unplaced(node, step, request)?;
+    if plan.places() {
+        plan.placement = Some(plan.place());
     }
-    Plan::solve(node, step, Policy::new(request))
+    Ok(plan)
 }
 
 impl<'a> Plan<'a> {
-    pub(crate) fn solve(node: &'a Node, step: &'a Step, policy: Policy) -> Result<Self, Error> {
-        Self::new(node, step, policy, |allocation| {
-            let unknown = Locality::default();
-            let gpus = allocation.gpus().iter();
-            let localities: Vec<_> = gpus
-                .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
-                .collect();
-            Ok(placement::place(node, step, policy, &localities))
-        })
-    }
-
-    /// With the placement that one process has solved for the others.
-    pub(crate) fn solved(
-        node: &'a Node,
-        step: &'a Step,
-        policy: Policy,
-        placement: Option<Placement>,
-    ) -> Result<Self, Error> {
-        Self::new(node, step, policy, |_| {
-            placement.ok_or_else(|| {
-                Error::new(
-                    ErrorKind::Ambiguous,
-                    "the tasks' CPUs could not be read, so nothing was placed; use --gpu-remap=repair",
-                )
-            })
-        })
-    }
-
-    /// `place` is called only if the tasks are to be placed.
-    fn new(
-        node: &'a Node,
-        step: &'a Step,
-        policy: Policy,
-        place: impl FnOnce(&Allocation) -> Result<Placement, Error>,
-    ) -> Result<Self, Error> {
-        let mode = policy.words.mode;
+    /// All of the plan that can be made before the tasks have their CPUs.
+    pub(crate) fn unplaced(node: &'a Node, step: &'a Step, words: Request) -> Result<Self, Error> {
         if !(1..=MAX_TASKS).contains(&step.tasks) {
             let message = format!(
                 "a step has 1 to {MAX_TASKS} tasks on a node, not {}",
@@ -72,31 +43,57 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let indices = if mode.maps() { &step.gpus[..] } else { &[] };
+        let indices = if words.mode.maps() {
+            &step.gpus[..]
+        } else {
+            &[]
+        };
         let allocation = Allocation::new(node, step, indices)?;
-
-        let mut placement = None;
-        if mode.places() && !step.keeps_all() && !indices.is_empty() {
-            if indices.len() > MAX_GPUS {
-                let message = format!(
-                    "{mode} places at most {MAX_GPUS} GPUs on a node; use --gpu-remap=repair"
-                );
-                return Err(Error::new(ErrorKind::Unsupported, message));
-            }
-            placement = Some(place(&allocation)?);
-        }
-        Ok(Self {
+        let users_choice = allocation
+            .vendor
+            .and_then(|vendor| users_choice::find(words, node, step, vendor));
+        let mode = match users_choice {
+            Some(_) => Mode::Repair,
+            None => mode::resolve(words, node, step, &allocation),
+        };
+        let plan = Self {
             node,
             step,
-            policy,
+            words,
+            mode,
             allocation,
-            placement,
-        })
+            users_choice,
+            placement: None,
+        };
+        if plan.places() && indices.len() > MAX_GPUS {
+            let message =
+                format!("{mode} places at most {MAX_GPUS} GPUs on a node; use --gpu-remap=repair");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(plan)
     }
 
-    /// Whether a task that can open the files `open` can reach all the step's GPUs.
-    pub(crate) fn reaches_all(&self, open: &[DeviceFile]) -> bool {
-        self.allocation.reachable(open).len() == self.allocation.total
+    /// Whether it needs a placement.
+    pub(crate) fn places(&self) -> bool {
+        let is_shared_out =
+            !self.step.keeps_all() || placement::moves_lone_task(self.step, self.words);
+        self.mode.places() && is_shared_out && !self.step.gpus.is_empty()
+    }
+
+    pub(crate) fn place(&self) -> Placement {
+        let unknown = Locality::default();
+        let gpus = self.allocation.gpus().iter();
+        let localities: Vec<_> = gpus
+            .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
+            .collect();
+        let mut words = self.words;
+        words.mode = self.mode;
+        match placed::named_gpus(self) {
+            Some(named) => {
+                placement::place_as_named(self.node, self.step, words, &localities, &named)
+            }
+            None => placement::place(self.node, self.step, words, &localities),
+        }
     }
 
     /// The mapping of a task that Slurm did not bind, and that can open all the step's GPUs.
@@ -105,7 +102,7 @@ impl<'a> Plan<'a> {
         self.map(&Task::new(rank, open, self.step.env.clone()))
     }
 
-    /// Maps one task. An error means that its mapping is ambiguous, or that it must not start.
+    /// Maps one task. An error means that its mapping is ambiguous.
     pub fn map(&self, task: &Task) -> Result<Mapping<'a>, Error> {
         if task.rank >= self.step.tasks {
             let message = format!(
@@ -114,7 +111,7 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        if !self.policy.words.mode.maps() {
+        if !self.mode.maps() {
             return Ok(Mapping::default());
         }
         exports::map(self, task)

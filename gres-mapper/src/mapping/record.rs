@@ -35,7 +35,7 @@ impl Record {
         Self {
             task: task_of(&task.env),
             worker: worker.unwrap_or_default(),
-            request: plan.policy.words,
+            request: plan.words,
             pool: plan.step.gpus.clone(),
             given,
             seen,

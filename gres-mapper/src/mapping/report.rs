@@ -1,43 +1,42 @@
 //! The line that `verbose` prints for a task.
 
-use std::fmt::Write;
+use crate::placement::Remedies;
+use crate::text::{listed, shortened};
+use crate::{Mapping, Plan, Task};
 
-use crate::model::variables::{self, Shown};
-use crate::text::printable;
-use crate::{Change, Environment, Mapping, Mode};
-
-pub(super) fn report(mode: Mode, env: &Environment, mapping: &Mapping<'_>) -> String {
-    let mut line = format!("{mode}:");
+/// Adds to the mapping's remarks what would bring a far task near, so that a node says it once.
+pub(super) fn report(plan: &Plan, task: &Task, mapping: &mut Mapping<'_>) -> String {
     if mapping.gpus.is_empty() {
-        line.push_str(" no GPU");
+        return format!("{}: no GPU", plan.mode);
     }
-    for allocated in &mapping.gpus {
-        let _ = write!(line, " GPU {}", allocated.index);
-        if let Some(gpu) = allocated.gpu {
-            let uuid = gpu
-                .uuid
-                .as_deref()
-                .map_or(String::new(), |uuid| format!(", {}", printable(uuid)));
-            let numa = gpu
-                .locality
-                .numa
-                .map_or("unknown".to_owned(), |numa| numa.to_string());
-            let _ = write!(
-                line,
-                " (minor {}, {}{uuid}, NUMA {numa})",
-                gpu.minor, gpu.pci
-            );
-        }
+    let mut parts = Vec::new();
+    let is_own = |gpu| mapping.own_gpus.contains(&gpu);
+    let own = mapping
+        .gpus
+        .iter()
+        .filter(|allocated| allocated.gpu.is_some_and(is_own));
+    if let Some(first) = mapping.own_gpus.first() {
+        parts.push(format!(
+            "GPU {} ({})",
+            shortened(listed(own.map(|allocated| allocated.index)), 15),
+            first.pci
+        ));
     }
-    if let Some(nearness) = &mapping.nearness {
-        let _ = write!(line, "; it {nearness}");
+    parts.push(format!("sees {}", shortened(mapping.indices(), 15)));
+    let cpus = mapping.cpus().unwrap_or(&task.cpus);
+    let nearness =
+        Remedies::new(plan.node, plan.step, plan.words).nearness(cpus, &mapping.own_gpus);
+    if let Some(nearness) = nearness {
+        parts.push(format!(
+            "CPUs {}, {}",
+            shortened(cpus, 20),
+            if nearness.is_near() { "near" } else { "far" }
+        ));
+        mapping.remarks.extend(
+            nearness
+                .remedy()
+                .map(|remedy| format!("for far tasks: {remedy}")),
+        );
     }
-    for Change { name, value } in &mapping.changes {
-        if variables::find(name).is_some_and(|row| row.shown >= Shown::Verbose) {
-            let before = printable(env.get(name).unwrap_or("unset"));
-            let after = printable(value.as_deref().unwrap_or("unset"));
-            let _ = write!(line, "; {name} {before} -> {after}");
-        }
-    }
-    line
+    format!("{}: {}", plan.mode, parts.join("; "))
 }

@@ -1,123 +1,127 @@
 //! The variables that make a task's runtime select its devices, and those that must be left alone.
 
+use super::Mapping;
 use super::naming::Naming;
 use crate::slurm::is_slurms;
 use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Plan, Selector, Vendor};
 
-/// By default it leaves the variables as they are.
-#[derive(Default)]
-pub(super) struct Selection {
-    pub changes: Vec<Change>,
-    /// Whether the runtime is then sure to list just the task's devices, in their order.
-    pub is_certain: bool,
-    /// The variable without which the task would get other GPUs, or another order.
-    pub decisive: Option<Selector>,
-}
-
-/// What to do about `CUDA_DEVICE_ORDER`.
-#[derive(PartialEq)]
-enum DeviceOrder {
-    Leave,
-    SetToPci,
-    /// Leave Slurm's list too. It has lost no GPU, and may well be right in CUDA's own order.
-    TrustSlurm,
-}
-
+/// Adds the variables to the mapping. Returns whether the runtime is then sure to list just the task's devices, in
+/// their order.
 pub(super) fn select(
     plan: &Plan,
     env: &Environment,
     naming: &Naming,
     placed: bool,
-) -> Result<Selection, Error> {
+    mapping: &mut Mapping,
+) -> Result<bool, Error> {
     let vendor = naming.vendor;
-    let selector = selecting_variable(plan, env, naming, placed);
-    let order = match selector {
-        Some(Selector::Cuda) if vendor == Vendor::Nvidia && plan.node.constrained => {
-            device_order(plan, env, naming, placed)?
+    let selector = selecting_variable(plan, env, naming);
+    let mut order_is_known = naming.order_is_known(env);
+    match device_order(plan, env, naming, selector, placed) {
+        Order::Leave => {}
+        // Scripts often export this very value, so it is not taken back.
+        Order::Confirm => mapping.lasting.push(pci_order(env)?),
+        Order::Change => {
+            mapping.changes.push(pci_order(env)?);
+            order_is_known = true;
         }
-        _ => DeviceOrder::Leave,
-    };
-    if order == DeviceOrder::TrustSlurm {
-        return Ok(Selection::default());
+        Order::LeaveWithSlurmsList => {
+            mapping.remarks.extend(doubt_about_display_gpu(plan));
+            return Ok(false);
+        }
     }
 
     let ordinals: List<Ordinal> = naming.devices.iter().map(|device| device.ordinal).collect();
-    let mut changes = Vec::new();
     for &other in Selector::ALL {
         if Some(other) == selector {
-            changes.push(Change::set(other.name(), naming.list()));
+            mapping
+                .changes
+                .push(Change::set(other.name(), naming.list()));
         } else if other != vendor.selector() && may_rewrite(plan, other, env) {
-            changes.extend(vendor.beside(other, selector, plan.node, &ordinals));
+            mapping
+                .changes
+                .extend(vendor.beside(other, selector, plan.node, &ordinals));
         }
     }
-    if order == DeviceOrder::SetToPci {
-        changes.push(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"));
-    }
-
-    let order_is_known = order == DeviceOrder::SetToPci || naming.order_is_known(env);
-    let is_certain = match selector {
-        _ if keeps_users_selection(plan, env) => false,
+    Ok(match selector {
+        _ if plan.users_choice.is_some() => false,
         Some(_) => order_is_known || naming.uuids.is_some(),
         None => order_is_known && naming.sees_all,
-    };
-    let is_decisive = !naming.sees_all || (placed && !naming.one_model);
-    Ok(Selection {
-        changes,
-        is_certain,
-        decisive: if is_decisive { selector } else { None },
     })
 }
 
-/// CUDA puts the fastest model first. With two models, fixing the order changes what `cuda:0` is, also
-/// for a script that narrows the list, so it is done only where the mapping depends on it.
+/// What becomes of `CUDA_DEVICE_ORDER`. CUDA puts the fastest model first. Fixing the order changes what `cuda:0` is,
+/// also for a script that narrows the list, so it is done only where the mapping depends on it.
+enum Order {
+    /// The mapping does not depend on it, or it is fixed already.
+    Leave,
+    /// The GPUs are of one model, whose order CUDA does not promise. Fixing it changes nothing that is known.
+    Confirm,
+    /// They are of several, and the mapping needs their numbers.
+    Change,
+    /// They are of several, and Slurm's list has lost none. It stays as it is.
+    LeaveWithSlurmsList,
+}
+
 fn device_order(
     plan: &Plan,
     env: &Environment,
     naming: &Naming,
+    selector: Option<Selector>,
     placed: bool,
-) -> Result<DeviceOrder, Error> {
-    let fixes_order = plan.policy.fixes_device_order;
-    let is_free = env.get("CUDA_DEVICE_ORDER").is_none();
-    let set_if = |wanted: bool| {
-        if wanted && is_free {
-            DeviceOrder::SetToPci
-        } else {
-            DeviceOrder::Leave
-        }
-    };
-    if naming.order_is_known(env) {
-        return Ok(set_if(fixes_order));
+) -> Order {
+    let names_some_by_number =
+        selector.is_some() && naming.uuids.is_none() && (placed || !naming.sees_all);
+    if naming.vendor != Vendor::Nvidia || !plan.node.constrained || !names_some_by_number {
+        Order::Leave
+    } else if naming.one_model && env.get("CUDA_DEVICE_ORDER").is_none() {
+        Order::Confirm
+    } else if naming.order_is_known(env) {
+        Order::Leave
+    } else if placed || !slurms_list_is_whole(plan, env, naming) {
+        Order::Change
+    } else {
+        Order::LeaveWithSlurmsList
     }
-    if naming.uuids.is_some() {
-        return Ok(DeviceOrder::Leave);
-    }
-    if naming.sees_all && !placed {
-        return Ok(set_if(plan.policy.words.nic && fixes_order));
-    }
-    let slurm_named = env
+}
+
+fn slurms_list_is_whole(plan: &Plan, env: &Environment, naming: &Naming) -> bool {
+    let entries = env
         .get(Selector::Cuda.name())
         .map(|list| list.split(',').count());
-    if !fixes_order && !placed && slurm_named == Some(naming.devices.len()) {
-        return Ok(DeviceOrder::TrustSlurm);
-    }
-    if !is_free {
+    // Where Slurm takes tasks to be confined and they are not, it tells them all the same.
+    let is_only_counted = naming.devices.len() < plan.allocation.total
+        && naming.reaches_all
+        && plan.step.sharing != Some(true);
+    entries == Some(naming.devices.len()) && !is_only_counted
+}
+
+fn pci_order(env: &Environment) -> Result<Change, Error> {
+    if env.get("CUDA_DEVICE_ORDER").is_some() {
         return Err(Error::new(
             ErrorKind::Ambiguous,
             "CUDA_DEVICE_ORDER is not PCI_BUS_ID and the GPUs differ in model, so their ordinals are unknown; \
              unset it, or add the word uuid",
         ));
     }
-    Ok(DeviceOrder::SetToPci)
+    Ok(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"))
+}
+
+/// Slurm's numbers are right beside a slower GPU that it does not manage, which is nearly always one for a display.
+fn doubt_about_display_gpu(plan: &Plan) -> Option<String> {
+    let node = plan.node;
+    let is_managed = |file| node.gres.iter().any(|gres| gres.files.contains(&file));
+    let mut others = node.gpus.iter();
+    let other = others.find(|gpu| gpu.vendor == Vendor::Nvidia && !is_managed(gpu.file()))?;
+    Some(format!(
+        "{} is not Slurm's and is another model, so CUDA takes it for the task's if it is the faster; add the word uuid",
+        other.file()
+    ))
 }
 
 /// The variable to name the task's GPUs in. One that is not in use is added only where the task
 /// would be wrong without it.
-fn selecting_variable(
-    plan: &Plan,
-    env: &Environment,
-    naming: &Naming,
-    placed: bool,
-) -> Option<Selector> {
+fn selecting_variable(plan: &Plan, env: &Environment, naming: &Naming) -> Option<Selector> {
     let own = naming.vendor.selector();
     let by_uuid = naming.uuids.is_some();
     if may_rewrite(plan, own, env) {
@@ -130,22 +134,18 @@ fn selecting_variable(
     {
         return Some(Selector::Cuda);
     }
-    let may_add = plan.policy.adds_selector || placed;
+    let may_add = !plan.words.site_default && plan.users_choice.is_none();
     (may_add && (!naming.sees_all || by_uuid)).then_some(own)
 }
 
 /// Whether the variable is in use and ours to change.
 fn may_rewrite(plan: &Plan, selector: Selector, env: &Environment) -> bool {
-    if plan.policy.replaces_users_values {
-        return plan.node.selectors.contains(&selector) || env.get(selector.name()).is_some();
+    let is_set = env.get(selector.name()).is_some();
+    if selector == Selector::Hip {
+        return is_set && plan.users_choice.is_none();
     }
-    is_slurms(selector, plan.node, plan.step, env)
-}
-
-/// Whether the user chose GPUs in a variable that Slurm leaves alone, and that we therefore must.
-pub(super) fn keeps_users_selection(plan: &Plan, env: &Environment) -> bool {
-    let variables = plan.allocation.vendor.map_or(&[][..], Vendor::variables);
-    variables
-        .iter()
-        .any(|&selector| env.get(selector.name()).is_some() && !may_rewrite(plan, selector, env))
+    if plan.words.site_default {
+        return is_slurms(selector, plan.node, plan.step, env);
+    }
+    plan.node.selectors.contains(&selector) || (is_set && plan.users_choice.is_none())
 }

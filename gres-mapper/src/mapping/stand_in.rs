@@ -1,108 +1,99 @@
-//! What a task gets in place of a mapping.
+//! What a task gets where it cannot be mapped: all that needs no facts about the node.
 
-use super::undo;
-use crate::runtime::containers;
-use crate::slurm::Binding;
-use crate::{Change, Environment, List, Mode, Policy, Selector, Step, Task};
+use std::convert::Infallible;
 
-/// A task that is not mapped loses an outer step's mapping, and gets back what was taken from it for
-/// its own: the binding that `srun` lifted, and the variable that the node removed.
-pub(super) fn changes(policy: Policy, step: &Step, task: &Task) -> Vec<Change> {
-    let env = &task.env;
-    let mut changes = if step.lifted && Binding::of_task(env) == Binding::None {
-        let working = policy.words.working_ranks(step.tasks, step.gpus.len());
-        let mut alone = step.clone();
-        alone.tasks = working.len();
-        // A spare task sees all the GPUs, as under `repair`.
-        let mode = if working.contains(&task.rank) {
-            mode(policy, step)
-        } else {
-            Mode::Repair
-        };
-        stand_in_for_binding(
-            &alone,
-            mode,
-            task.rank.saturating_sub(working.start),
-            env,
-            step.has_rocm,
-        )
-    } else {
-        undo::leftovers(env)
-    };
-    let name = "SLURMD_TRES_BIND";
-    if let (Some(inherited), None) = (step.env.get(name), env.get(name)) {
-        changes.push(Change::set(name, inherited));
+use super::exports::with_common_parts;
+use super::{Mapping, undo};
+use crate::slurm::{Binding, positions_by_binding};
+use crate::text::listed;
+use crate::{Change, Mode, Request, Selector, Step, StepKind, Task, Vendor};
+
+/// The step's own list, shared out by rank if the `mode` in force says so, and the variables of `torch`.
+pub(super) fn mapping(words: Request, mode: Mode, step: &Step, task: &Task) -> Mapping<'static> {
+    let Ok(mut mapping) = with_common_parts(words, step, task, |task, mapping| {
+        share_out_list(words, mode, step, task, mapping);
+        Ok::<(), Infallible>(())
+    });
+    if mapping.own.is_none() && !words.torch && step.gpus.is_empty() {
+        // An earlier mapping of this very task stays whole.
+        mapping.changes = undo::leftovers(&task.env);
     }
-    changes
+    mapping
 }
 
-/// Given a list of MIG instances, all tasks would use the first.
-fn mode(policy: Policy, step: &Step) -> Mode {
-    let list = step.env.get(Selector::Cuda.name()).unwrap_or("");
-    if list.starts_with("MIG-") && !policy.insists_on_by_rank {
-        return Mode::PerTask;
-    }
-    policy.words.mode
+/// Whether the step's list alone selects GPUs rightly, so that a binding can be lifted without knowing more.
+pub(super) fn has_list_to_share(step: &Step) -> bool {
+    let has_list = |selector: &Selector| entries(step, selector.name()).is_some();
+    // Level Zero may count tiles.
+    step.driver
+        .is_some_and(|vendor| vendor != Vendor::Intel && vendor.variables().iter().any(has_list))
 }
 
-/// For a step whose implied binding `srun` lifted, and which the node then could not map.
-///
-/// This shares out the step's own values, which need no facts about the node, to the task with
-/// environment `env`. `has_rocm` says that the node has AMD's driver.
-pub fn stand_in_for_binding(
-    step: &Step,
-    mode: Mode,
-    rank: usize,
-    env: &Environment,
-    has_rocm: bool,
-) -> Vec<Change> {
-    let share = share_by_rank(step, mode, rank);
-    let rocr_selects = has_rocm && step.env.get(Selector::Rocr.name()).is_some();
-    let mut changes = Vec::new();
-    for name in Selector::SLURM_DEFAULT
-        .iter()
-        .map(|selector| selector.name())
-        .chain(["SLURM_STEP_GPUS"])
-    {
-        let Some(list) = step.env.get(name) else {
-            continue;
-        };
-        let entries: Vec<&str> = list.split(',').collect();
-        let Some(own) = entries.get(share.clone()) else {
-            continue;
-        };
-        if entries.len() != step.gpus.len() {
-            continue;
-        }
-        if rocr_selects && [Selector::Cuda.name(), Selector::Opencl.name()].contains(&name) {
-            changes.push(Change::set(name, (0..own.len()).collect::<List<_>>()));
-        } else {
-            changes.push(Change::set(name, own.join(",")));
-        }
+fn share_out_list(words: Request, mode: Mode, step: &Step, task: &Task, mapping: &mut Mapping) {
+    let is_bound = Binding::of_task(&task.env) != Binding::None;
+    if step.gpus.is_empty() || (is_bound && !step.is_lifted) {
+        // Slurm's own variables stay.
+        mapping.own = is_bound.then_some(0);
+        return;
     }
-    if share.len() < step.gpus.len() {
-        let selector = if rocr_selects {
-            Selector::Rocr
-        } else {
-            Selector::Cuda
-        };
-        changes.extend(containers::copies(env, &changes, &[selector]));
-    }
-    undo::noted(env, changes)
-}
-
-/// Which entries of the step's list a task gets.
-fn share_by_rank(step: &Step, mode: Mode, rank: usize) -> std::ops::Range<usize> {
     let count = step.gpus.len();
-    let tasks = step.tasks.max(1);
-    if mode != Mode::PerTask || step.keeps_all() {
-        return 0..count;
+    // Given a list of MIG instances, all tasks would use the first.
+    let has_instances = step
+        .env
+        .get(Selector::Cuda.name())
+        .is_some_and(|list| list.starts_with("MIG-"));
+    let sees_only_its_own = mode == Mode::PerTask || (is_bound && has_instances);
+    let mut share: Vec<usize> = (0..count).collect();
+    let mut own = task.rank * step.gpus_per_task.unwrap_or(1) % count;
+    if sees_only_its_own && step.driver.is_some() {
+        share = own_share(words, step, task).unwrap_or(share);
+        own = 0;
     }
-    match step.gpus_per_task {
-        Some(each) if (1..=count / tasks).contains(&each) => rank * each..(rank + 1) * each,
-        _ => {
-            let first = rank * count / tasks;
-            first..first + (count / tasks).max(1)
+    mapping.own = (step.kind != StepKind::Launcher).then_some(own);
+
+    let rocr_selects =
+        step.driver == Some(Vendor::Amd) && entries(step, Selector::Rocr.name()).is_some();
+    let selectors = Selector::SLURM_DEFAULT
+        .iter()
+        .map(|selector| selector.name());
+    for name in selectors.chain(["SLURM_STEP_GPUS"]) {
+        let Some(entries) = entries(step, name) else {
+            continue;
+        };
+        let list =
+            if rocr_selects && [Selector::Cuda.name(), Selector::Opencl.name()].contains(&name) {
+                listed(0..share.len())
+            } else {
+                listed(share.iter().map(|at| entries[*at]))
+            };
+        mapping.changes.push(Change::set(name, list));
+    }
+}
+
+/// Those of a variable that lists the step's GPUs.
+fn entries<'a>(step: &'a Step, name: &str) -> Option<Vec<&'a str>> {
+    let entries: Vec<&str> = step.env.get(name)?.split(',').collect();
+    (entries.len() == step.gpus.len()).then_some(entries)
+}
+
+/// Which entries of the step's list are the task's own. A launcher and a spare task have none.
+fn own_share(words: Request, step: &Step, task: &Task) -> Option<Vec<usize>> {
+    let count = step.gpus.len();
+    if Binding::of_task(&task.env).names_gpus() {
+        if let Some(named) =
+            positions_by_binding(task.env.get("SLURMD_TRES_BIND")?, count, task.rank)
+        {
+            return Some(named);
         }
     }
+    let working = words.working_ranks(step.tasks, count);
+    if step.keeps_all() || !working.contains(&task.rank) {
+        return None;
+    }
+    let rank = task.rank - working.start;
+    let even = (count / working.len()).max(1);
+    Some(match step.gpus_per_task {
+        Some(each) if each * working.len() <= count => (rank * each..(rank + 1) * each).collect(),
+        _ => (rank * count / working.len()..).take(even).collect(),
+    })
 }

@@ -4,7 +4,7 @@ use super::Mapping;
 use crate::model::step::Launched;
 use crate::slurm::tasks_in_step;
 use crate::text::printable;
-use crate::{Change, Environment, Plan, Step, StepKind, Task};
+use crate::{Change, Environment, Mode, Request, Step, StepKind, Task};
 
 const LOOPBACK: &str = "127.0.0.1";
 /// PyTorch's usual port, for outside Slurm.
@@ -29,45 +29,49 @@ struct Place {
     port: usize,
 }
 
-pub(super) fn export(plan: &Plan, task: &Task, mapping: &mut Mapping) {
-    if plan.step.kind == StepKind::Launcher {
+pub(super) fn export(words: Request, step: &Step, task: &Task, mapping: &mut Mapping) {
+    if step.kind == StepKind::Launcher {
         return;
     }
-    let words = plan.policy.words;
-    match mapping.own {
-        Some(device) if words.exports_local_rank() => set(plan, "LOCAL_RANK", device, mapping),
-        // A spare task must still name a device that it has.
-        None if words.torch && !mapping.gpus.is_empty() => set(plan, "LOCAL_RANK", 0, mapping),
-        None if words.torch => set(plan, "LOCAL_RANK", task.rank, mapping),
-        _ => {}
+    // A spare task must still name a device that it has.
+    let local_rank = mapping
+        .own
+        .unwrap_or(if step.gpus.is_empty() { task.rank } else { 0 });
+    // In a PyTorch image, pyxis sets it to the local rank, which may be beyond the task's GPUs.
+    let is_from_image =
+        task.env.get("LOCAL_RANK").is_some() && step.env.get("LOCAL_RANK").is_none();
+    let is_wanted = words.local_rank || (is_from_image && words.mode == Mode::PerTask);
+    if words.torch || (is_wanted && mapping.own.is_some()) {
+        mapping.changes.push(Change::set("LOCAL_RANK", local_rank));
     }
     if words.torch {
-        export_place(plan, task, mapping);
+        export_place(step, task, mapping);
     }
 }
 
-/// What only the task has, and not its step, comes from another plugin such as pyxis, and not from the user.
-fn set(plan: &Plan, name: &str, value: usize, mapping: &mut Mapping) {
-    if plan.policy.replaces_users_values || plan.step.env.get(name).is_none() {
-        mapping.changes.push(Change::set(name, value));
-    }
-}
-
-fn export_place(plan: &Plan, task: &Task, mapping: &mut Mapping) {
+fn export_place(step: &Step, task: &Task, mapping: &mut Mapping) {
     let env = &task.env;
     let place = match &task.worker {
-        Some(worker) => under_launcher(worker, plan.step, env),
-        None => Some(in_step(plan.step, task)),
+        Some(worker) => under_launcher(worker, step, env),
+        None => Some(in_step(step, task)),
     };
     let Some(place) = place else {
         let warning = "torch cannot tell this worker's rank among all nodes; export RANK and WORLD_SIZE, or use srun";
         return mapping.warnings.push(warning.to_owned());
     };
-    set(plan, "RANK", place.rank, mapping);
-    set(plan, "WORLD_SIZE", place.size, mapping);
-    let is_free = |name: &str| env.get(name).is_none_or(str::is_empty);
-    if let (Some(size), true) = (place.local_size, is_free("LOCAL_WORLD_SIZE")) {
-        mapping.changes.push(Change::set("LOCAL_WORLD_SIZE", size));
+    mapping.changes.push(Change::set("RANK", place.rank));
+    mapping.changes.push(Change::set("WORLD_SIZE", place.size));
+    // What only the task has, and not its step, comes from another plugin such as pyxis, and not from the user.
+    let is_free = |name: &str| {
+        [env, &step.env]
+            .iter()
+            .any(|env| env.get(name).is_none_or(str::is_empty))
+    };
+    if is_free("LOCAL_WORLD_SIZE") {
+        let size = place
+            .local_size
+            .map(|size| Change::set("LOCAL_WORLD_SIZE", size));
+        mapping.changes.extend(size);
     }
     if is_free("MASTER_PORT") {
         mapping.changes.push(Change::set("MASTER_PORT", place.port));
@@ -80,7 +84,7 @@ fn export_place(plan: &Plan, task: &Task, mapping: &mut Mapping) {
             Some(_) => "export MASTER_ADDR with its name",
             None => FIND_RANK_0,
         };
-        let cause = plan.step.if_unchecked();
+        let cause = step.if_unchecked();
         let warning = format!("torch cannot tell which node has rank 0; {remedy}{cause}");
         return mapping.warnings.push(warning);
     };
@@ -93,6 +97,7 @@ fn export_place(plan: &Plan, task: &Task, mapping: &mut Mapping) {
         )),
         _ => {}
     }
+    let address = step.first_address.as_ref().unwrap_or(&address);
     mapping.changes.push(Change::set("MASTER_ADDR", address));
 }
 

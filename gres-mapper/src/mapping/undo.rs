@@ -42,33 +42,33 @@ pub fn leftovers(env: &Environment) -> Vec<Change> {
 pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
     let restoring = restoration(env);
     let mut names: Vec<&str> = Vec::new();
-    for change in wanted.iter().chain(&restoring) {
-        if !names.contains(&change.name.as_str()) {
-            names.push(&change.name);
+    for Change { name, .. } in wanted.iter().chain(&restoring) {
+        if name != UNDO_NOTES && !names.contains(&name.as_str()) {
+            names.push(name);
         }
     }
+    let for_this_task = env.with(&after_launch(env)).with(&wanted);
+    let for_later_steps = env.with(&restoring);
+
     let mut changes = Vec::new();
     let mut notes = Vec::new();
-    for name in names.into_iter().filter(|name| *name != UNDO_NOTES) {
-        let last_in =
-            |changes: &'_ [Change]| changes.iter().rposition(|change| change.name == name);
-        let now = env.get(name);
-        let original = last_in(&restoring).map_or(now, |at| restoring[at].value.as_deref());
-        let unless_wanted = if slurm_may_write(name) { now } else { original };
-        let written = last_in(&wanted).map_or(unless_wanted, |at| wanted[at].value.as_deref());
-        if written != now {
-            changes.push(Change::new(name, written.map(str::to_owned)));
-        }
-        if written != original && is_noted(name) {
-            let replaced = original.filter(|value| value.len() <= LONGEST_REPLACED);
-            notes.push([name, &escape(written), &escape(replaced)].join("@"));
-        }
+    for name in names {
+        let written = for_this_task.get(name);
+        changes.push(Change::new(name, written.map(str::to_owned)));
+        notes.extend(note(name, written, for_later_steps.get(name)));
     }
-    changes.push(Change::new(
-        UNDO_NOTES,
-        (!notes.is_empty()).then(|| notes.join("/")),
-    ));
+    let notes = (!notes.is_empty()).then(|| notes.join("/"));
+    changes.push(Change::new(UNDO_NOTES, notes));
     env.difference(changes)
+}
+
+/// The text of a [`Note`], if there is something to undo.
+fn note(name: &str, written: Option<&str>, replaced: Option<&str>) -> Option<String> {
+    if written == replaced || !is_noted(name) {
+        return None;
+    }
+    let replaced = replaced.filter(|value| value.len() <= LONGEST_REPLACED);
+    Some([name, &escape(written), &escape(replaced)].join("@"))
 }
 
 fn slurm_may_write(name: &str) -> bool {

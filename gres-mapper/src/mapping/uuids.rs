@@ -1,7 +1,7 @@
 //! Names GPUs by UUID, where Slurm does or the word `uuid` asks for it.
 
 use super::naming::Device;
-use crate::{Error, ErrorKind, List, Plan, StepKind, Vendor};
+use crate::{Error, ErrorKind, List, Plan, Vendor};
 
 /// The list of UUIDs for the selector, where Slurm or the user wants one.
 pub(super) fn uuids_to_select_by(
@@ -12,9 +12,7 @@ pub(super) fn uuids_to_select_by(
 ) -> Result<Option<String>, Error> {
     let slurms_uuid = |device: &Device| plan.allocation[device.gpu].gres.uuid.as_deref();
     let slurm_names = devices.iter().any(|device| slurms_uuid(device).is_some());
-    let may_name = plan.policy.gives_launchers_uuids || plan.step.kind != StepKind::Launcher;
-    let is_wanted = plan.policy.words.uuid && may_name;
-    if !slurm_names && !is_wanted {
+    if !slurm_names && !plan.words.uuid {
         return Ok(None);
     }
     if slurm_names && !plan.node.constrained {

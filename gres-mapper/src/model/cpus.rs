@@ -49,6 +49,14 @@ impl CpuSet {
         Self::from_mask(&both.collect::<Vec<_>>())
     }
 
+    pub(crate) fn with(mut self, other: &Self) -> Self {
+        self.0.resize(self.0.len().max(other.0.len()), 0);
+        for (own, other) in self.0.iter_mut().zip(&other.0) {
+            *own |= other;
+        }
+        self
+    }
+
     pub(crate) fn without(&self, other: &Self) -> Self {
         let others = other.0.iter().chain(std::iter::repeat(&0));
         let rest = self.0.iter().zip(others).map(|(own, other)| own & !other);

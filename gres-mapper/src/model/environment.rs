@@ -14,7 +14,7 @@ impl Environment {
     }
 
     /// The value of a variable that holds a whole number.
-    pub(crate) fn number(&self, name: &str) -> Option<usize> {
+    pub fn number(&self, name: &str) -> Option<usize> {
         self.get(name)?.parse().ok()
     }
 

@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::DeviceFile;
-
 /// Why input was refused or a mapping cannot be established. The text names cause and remedy.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
@@ -27,8 +25,8 @@ pub enum ErrorKind {
     Ambiguous,
     /// The step is beyond what can be mapped, as one with two vendors' GPUs is.
     Unsupported,
-    /// The user asked for `by-rank`, but Slurm confined tasks to fewer GPUs. The task must not start.
-    Confined,
+    /// The task would get a GPU that is not its own, so it must not start.
+    ForeignGpu,
     /// The task's container lacks the device files of the step's GPUs.
     NotInContainer,
     /// A fault of gpu-remap, or of a call into Slurm.
@@ -50,29 +48,11 @@ impl Error {
     }
 
     /// An [`ErrorKind::NodeMismatch`] with this cause, and the usual remedy.
-    pub fn node_mismatch(cause: String) -> Self {
+    pub(crate) fn node_mismatch(cause: String) -> Self {
         Self::new(
             ErrorKind::NodeMismatch,
             format!("{cause}; ask an administrator to run 'gpu-remap check' on this node"),
         )
-    }
-
-    /// For a task that needs to know all its step's GPUs, and was told only its own.
-    pub fn step_unseen() -> Self {
-        Self::new(
-            ErrorKind::Ambiguous,
-            "without ConstrainDevices, a task that Slurm bound cannot see which GPUs its step holds; \
-             add --gpu-bind=none, or use the plugin",
-        )
-    }
-
-    /// For a task whose container lacks this file.
-    pub fn not_in_container(file: DeviceFile) -> Self {
-        let message = format!(
-            "the task's container has no {file}; give it the step's GPUs, \
-             with pyxis by NVIDIA_VISIBLE_DEVICES=all, or use --gpu-remap=off"
-        );
-        Self::new(ErrorKind::NotInContainer, message)
     }
 }
 

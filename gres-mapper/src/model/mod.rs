@@ -1,11 +1,10 @@
-//! The facts, and what was asked: a GPU's numbers, the node, the step, the variables and the policy.
+//! The facts, and what was asked: a GPU's numbers, the node, the step, the words and the variables.
 
 pub(crate) mod cpus;
 pub(crate) mod environment;
 pub(crate) mod error;
 pub(crate) mod node;
 pub(crate) mod numbers;
-pub(crate) mod policy;
 pub(crate) mod request;
 pub(crate) mod step;
 pub mod text;

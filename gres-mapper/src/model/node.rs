@@ -6,7 +6,9 @@ use std::str::FromStr;
 
 use crate::model::numbers::{digits_in, stored_as_text};
 use crate::text::printable;
-use crate::{CpuSet, DeviceMinor, Error, ErrorKind, GresIndex, PciAddress, Selector, Vendor};
+use crate::{
+    CpuSet, DeviceMinor, Error, ErrorKind, GresIndex, GresSet, PciAddress, Selector, Vendor,
+};
 
 /// A node's hardware, and how Slurm sees it.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -102,6 +104,32 @@ impl Node {
             .iter()
             .flat_map(|core| core.iter().take(limit.max(1)))
             .collect()
+    }
+
+    /// Every allocation of `count` of its GPUs that a job could get.
+    pub fn allocations(&self, count: usize) -> impl Iterator<Item = GresSet> + use<> {
+        let total = self.gres.len();
+        let first = (count <= total).then(|| (0..count).collect::<Vec<_>>());
+        let next = move |indices: &Vec<usize>| {
+            // The last index that can still rise does, and those after it follow close behind.
+            let at = (0..count).rfind(|at| indices[*at] < total - count + at)?;
+            let risen = indices[at] + 1..;
+            Some(
+                indices[..at]
+                    .iter()
+                    .copied()
+                    .chain(risen)
+                    .take(count)
+                    .collect(),
+            )
+        };
+        let as_set = |indices: Vec<usize>| {
+            indices
+                .iter()
+                .map(|index| GresIndex(*index as u32))
+                .collect()
+        };
+        std::iter::successors(first, next).map(as_set)
     }
 
     /// Slurm's resources with their indices.
@@ -358,6 +386,12 @@ pub struct Port {
         serde(default, skip_serializing_if = "std::ops::Not::not")
     )]
     pub virtual_function: bool,
+    /// The prefix of its InfiniBand subnet, such as `fe80:0000:0000:0000`.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "Option::is_none")
+    )]
+    pub subnet: Option<String>,
     /// Its rate in Gb/s.
     pub rate: u32,
     /// Where the card hangs.
@@ -376,6 +410,7 @@ impl Port {
             slingshot: false,
             adapter: None,
             virtual_function: false,
+            subnet: None,
             rate,
             locality: Locality::default(),
         }

@@ -185,6 +185,13 @@ impl<T: fmt::Display> fmt::Display for List<T> {
 /// GRES indices, ascending and without repeats. Parses from `1-3,7`, `N/A` or `gpu:4(IDX:1-3,7)`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct GresSet(List<GresIndex>);
+stored_as_text!(GresSet);
+
+impl Default for GresSet {
+    fn default() -> Self {
+        Self(List(Vec::new()))
+    }
+}
 
 impl GresSet {
     /// Whether each index is also its position in the set.

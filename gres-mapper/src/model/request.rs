@@ -23,16 +23,20 @@ pub enum Mode {
     Off,
     /// Whatever Slurm set. The plugin logs each step whose GPUs `Repair` would change.
     Audit,
+    /// `PerTask` for a step with a GPU binding, and `ByRank` for any other. Where that would change how many GPUs
+    /// a task sees, it is `Repair`.
+    Auto,
 }
 
-const MODES: [(&str, Mode); 5] = [
+const MODES: [(&str, Mode); 6] = [
     ("repair", Mode::Repair),
     ("by-rank", Mode::ByRank),
     ("per-task", Mode::PerTask),
+    ("auto", Mode::Auto),
     ("off", Mode::Off),
     ("audit", Mode::Audit),
 ];
-const OPTIONS: [&str; 9] = [
+const OPTIONS: [&str; 10] = [
     "uuid",
     "nic",
     "local-rank",
@@ -42,12 +46,13 @@ const OPTIONS: [&str; 9] = [
     "torch",
     "spare-first",
     "spare-last",
+    "mps",
 ];
 
 impl Mode {
     /// Whether the mode chooses GPUs by distance, and does not keep Slurm's choice.
     pub fn places(self) -> bool {
-        matches!(self, Self::ByRank | Self::PerTask)
+        matches!(self, Self::ByRank | Self::PerTask | Self::Auto)
     }
 
     /// Whether the mode may change anything in a task.
@@ -87,11 +92,14 @@ pub struct Request {
     pub spare_first: bool,
     /// The same for the last.
     pub spare_last: bool,
+    /// Under `per-task`, the tasks that share an NVIDIA GPU get one MPS daemon for it.
+    pub mps: bool,
     /// Report each task's mapping.
     pub verbose: bool,
     /// Fail the task where the mapping cannot be established.
     pub strict: bool,
-    /// The site asked for this, not the user, so it must not fail a job unless `strict`.
+    /// The site asked for this, not the user. It then leaves alone a step without GPUs, a variable that `gres.conf`
+    /// turns off and a typed `--cpu-bind`, and makes no remarks.
     pub site_default: bool,
 }
 
@@ -100,7 +108,7 @@ impl Request {
     pub const VARIABLE: &str = "SLURM_GPU_REMAP";
 
     /// In the order of [`OPTIONS`].
-    fn options(&mut self) -> [&mut bool; 9] {
+    fn options(&mut self) -> [&mut bool; 10] {
         [
             &mut self.uuid,
             &mut self.nic,
@@ -111,6 +119,7 @@ impl Request {
             &mut self.torch,
             &mut self.spare_first,
             &mut self.spare_last,
+            &mut self.mps,
         ]
     }
 
@@ -120,12 +129,37 @@ impl Request {
 
     /// The local ranks that are not spare, of so many `tasks` on so many `gpus`.
     pub(crate) fn working_ranks(self, tasks: usize, gpus: usize) -> Range<usize> {
-        let left_over = if tasks > gpus { tasks % gpus.max(1) } else { 0 };
+        let left_over = match gpus {
+            _ if tasks <= gpus => 0,
+            // Any number of tasks divides evenly here.
+            1 => 1,
+            _ => tasks % gpus.max(1),
+        };
         match (self.spare_first, self.spare_last) {
             (true, _) => left_over..tasks,
             (_, true) => 0..tasks - left_over,
             _ => 0..tasks,
         }
+    }
+
+    /// The same words as a site's `default=`, if they are fit for one.
+    pub fn as_site_default(mut self) -> Result<Self, Error> {
+        let unfit = match self.mode {
+            Mode::ByRank => Some("by-rank"),
+            Mode::PerTask => Some("per-task"),
+            _ if self.torch => Some("torch"),
+            _ if self.local_rank => Some("local-rank"),
+            _ => None,
+        };
+        if let Some(word) = unfit {
+            let message = format!(
+                "{word} would break jobs that work, so it cannot be a default; use default=repair or default=auto, \
+                 and export SLURM_GPU_REMAP={self} in the modules of the programs that want it"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        self.site_default = true;
+        Ok(self)
     }
 
     /// Whether the answer depends on NUMA domains and PCI bridges.
@@ -166,6 +200,13 @@ impl FromStr for Request {
             let message = format!(
                 "cpus chooses CPUs and GPUs together, but {} keeps Slurm's choice of GPUs; \
                  use by-rank,cpus or per-task,cpus",
+                request.mode
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        if request.mps && request.mode != Mode::PerTask {
+            let message = format!(
+                "mps needs each task to see only its own GPU, which {} does not give; use per-task,mps",
                 request.mode
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
@@ -229,10 +270,9 @@ impl<'a> SiteArgument<'a> {
     /// Parses one argument.
     pub fn parse(argument: &'a str) -> Result<Self, Error> {
         match argument.split_once('=') {
-            Some(("default", words)) if !words.is_empty() => Ok(Self::Default(Request {
-                site_default: true,
-                ..words.parse()?
-            })),
+            Some(("default", words)) if !words.is_empty() => {
+                Ok(Self::Default(words.parse::<Request>()?.as_site_default()?))
+            }
             Some(("gres_conf", path)) if path.starts_with('/') => Ok(Self::GresConf(path)),
             _ => Err(Error::new(
                 ErrorKind::InvalidInput,

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::model::numbers::{digits_in, stored_as_text};
 use crate::text::printable;
-use crate::{CpuSet, DeviceFile, Environment, Error, ErrorKind, GresIndex, GresSet};
+use crate::{CpuSet, DeviceFile, Environment, Error, ErrorKind, GresIndex, GresSet, Vendor};
 
 /// What is the same for all of a step's tasks on one node.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -27,10 +27,6 @@ pub struct Step {
     pub slurm: Option<SlurmVersion>,
     /// The environment that the tasks start from, for the settings of the GPU runtimes.
     pub env: Environment,
-    /// How many more GPUs the step has than `gpus` names, as seen from inside a confined task.
-    pub unseen: usize,
-    /// Whether `srun` lifted the binding that the step's flags imply.
-    pub lifted: bool,
     /// All the CPUs that it may use on this node, which `cpus` shares out. Empty if they are not known.
     pub allocated_cpus: CpuSet,
     /// How many CPUs each task asked for, if it said.
@@ -39,14 +35,33 @@ pub struct Step {
     pub typed_cpu_bind: Option<&'static str>,
     /// The node of its task 0, if known.
     pub first_node: Option<String>,
+    /// What reaches that node, where its name does not resolve.
+    pub(crate) first_address: Option<String>,
+    /// The value of `--tres-bind`, typed or implied.
+    pub(crate) tres_bind: String,
+    /// Whether its tasks can open all its GPUs whatever their binding, and the plugin is to select theirs.
+    pub(crate) is_lifted: bool,
+    /// By local rank, the GPUs that Slurm would have confined each task to. Empty if they are not known.
+    pub(crate) bound_gpus: Vec<GresSet>,
     /// Whether the plugin does without the private interfaces of its Slurm.
-    #[doc(hidden)]
-    pub is_unchecked: bool,
-    /// Whether `gpus` were inferred from what a process can open, and so cannot be checked against that.
-    pub(crate) is_inferred: bool,
-    /// Whether the node has AMD's driver, which is known even where its GPUs cannot be read.
-    pub(crate) has_rocm: bool,
+    pub(crate) is_unchecked: bool,
+    /// Whose driver the node has, which is known even where its GPUs cannot be read. `None` if it has two.
+    pub(crate) driver: Option<Vendor>,
     pub(crate) room: Room,
+    pub(crate) inside: Option<Inside>,
+}
+
+/// What differs where a step is inferred from inside one of its tasks, as by `exec`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct Inside {
+    /// How many more GPUs the step has than this task knows of.
+    pub unseen: usize,
+    /// All the numbers in the `SLURM_STEP_GPUS` of the node's tasks, as far as they have met.
+    pub told_to_all: GresSet,
+    /// Whether they have all met, and none is confined.
+    pub all_reach: bool,
+    /// False in a container without Slurm's files, where GRES indices are made up.
+    pub has_indices: bool,
 }
 
 /// What a step could have had on its node, for advice on its CPUs.
@@ -59,8 +74,6 @@ pub(crate) struct Room {
     pub may_own_node: bool,
     pub job_has_more_gpus: bool,
     pub threads_per_core: Option<usize>,
-    /// Whether `-c` counts cores, and not their threads.
-    pub counts_cores: bool,
 }
 
 impl Step {
@@ -75,23 +88,34 @@ impl Step {
             sharing: Some(false),
             slurm: None,
             env: Environment::default(),
-            unseen: 0,
-            lifted: false,
             allocated_cpus: CpuSet::default(),
             cpus_per_task: None,
             typed_cpu_bind: None,
             first_node: None,
+            first_address: None,
+            tres_bind: String::new(),
+            is_lifted: false,
+            bound_gpus: Vec::new(),
             is_unchecked: false,
-            is_inferred: false,
-            has_rocm: false,
+            driver: None,
             room: Room::default(),
+            inside: None,
         }
     }
 
     /// In place of a step of which nothing could be learnt.
-    #[doc(hidden)]
-    pub fn unknown() -> Self {
-        Self::new(GresSet::from_iter([]), 1)
+    pub(crate) fn unknown(tasks: usize) -> Self {
+        Self::new(GresSet::default(), tasks)
+    }
+
+    /// How many GPUs it has, with those that a confined task cannot see.
+    pub(crate) fn gpu_count(&self) -> usize {
+        self.gpus.len() + self.inside.as_ref().map_or(0, |inside| inside.unseen)
+    }
+
+    /// Whether its GRES indices are Slurm's.
+    pub(crate) fn has_indices(&self) -> bool {
+        self.inside.as_ref().is_none_or(|inside| inside.has_indices)
     }
 
     /// To end a message with, if its cause is that the plugin knows less of this Slurm.
@@ -103,6 +127,11 @@ impl Step {
             ),
             _ => String::new(),
         }
+    }
+
+    /// Whether it is a node's only task and has one GPU, and so has no workers to share out among GPUs.
+    pub(crate) fn is_one_task_on_one_gpu(&self) -> bool {
+        self.kind != StepKind::Launcher && self.tasks == 1 && self.gpu_count() == 1
     }
 
     /// Whether the step's process may start the real workers, and so keeps all its GPUs.
@@ -134,18 +163,40 @@ pub struct Task {
     /// Its environment, as Slurm left it.
     pub env: Environment,
     /// The GPUs that it was given, where `env` no longer says so. Empty if that was never known.
-    pub given: Option<Vec<GresIndex>>,
-    /// Whether the node's other tasks can be placed. It is placed only if they can.
-    pub peers: Peers,
+    pub(crate) given: Option<Vec<GresIndex>>,
     /// Its own CPU affinity, to report how near its GPUs it is. Empty to take it from [`Step::cpus`].
     pub cpus: CpuSet,
-    /// A device file of the step that is not there at all.
+    /// The device files of the step that are not there at all.
     #[doc(hidden)]
-    pub absent: Option<DeviceFile>,
+    pub absent: Vec<DeviceFile>,
+    /// The path of `apptainer.env`, if there is one.
+    #[doc(hidden)]
+    pub env_file: Option<String>,
+    /// What it has found of MPS.
+    #[doc(hidden)]
+    pub mps: MpsFacts,
     /// Set for a worker of `mpirun` or `torchrun`, whose rank is not that of its Slurm task.
     pub(crate) worker: Option<Launched>,
     /// Whether `given` is its script's own choice among its GPUs, which stays.
     pub(crate) is_narrowed: bool,
+}
+
+/// What a task has found of NVIDIA's Multi-Process Service.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct MpsFacts {
+    /// Whose daemon it would reach as it is, if one runs.
+    pub reaches: Option<DaemonOwner>,
+    /// How the path of each of its step's own daemons begins. `None` for root, who gets none.
+    pub folder_stem: Option<String>,
+}
+
+/// Who has started an MPS daemon.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum DaemonOwner {
+    /// The task's user.
+    User,
+    /// Another, as for Slurm's `gres/mps`.
+    Site,
 }
 
 /// What a launcher has told one of its workers.
@@ -160,18 +211,6 @@ pub(crate) struct Launched {
     pub local_size: Option<usize>,
 }
 
-/// Whether all of a step's tasks on a node can reach all its GPUs. Every task must be told the same.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Peers {
-    /// They can.
-    Free,
-    /// Slurm confined at least one to a part.
-    Confined,
-    /// It cannot be told.
-    Unknown,
-}
-
 impl Task {
     /// Builds a task from its fields.
     pub fn new(rank: usize, open: Vec<DeviceFile>, env: Environment) -> Self {
@@ -180,9 +219,10 @@ impl Task {
             open,
             env,
             given: None,
-            peers: Peers::Free,
             cpus: CpuSet::default(),
-            absent: None,
+            absent: Vec::new(),
+            env_file: None,
+            mps: MpsFacts::default(),
             worker: None,
             is_narrowed: false,
         }

@@ -31,3 +31,16 @@ pub fn escaped(text: &str) -> String {
 pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().collect::<List<_>>().to_string()
 }
+
+/// A list such as `0-3,8,9`, cut at a comma so that it has at most so many characters.
+pub fn shortened(list: impl std::fmt::Display, most: usize) -> String {
+    let list = list.to_string();
+    if list.chars().count() <= most {
+        return list;
+    }
+    let start: String = list.chars().take(most.saturating_sub(3)).collect();
+    let whole_entries = start
+        .rfind(',')
+        .map_or(&start[..], |comma| &start[..=comma]);
+    format!("{whole_entries}...")
+}

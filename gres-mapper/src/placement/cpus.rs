@@ -6,7 +6,7 @@
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use super::{GpuPosition, distance};
+use super::{GpuPosition, distance, nearness};
 use crate::{CpuSet, Locality, Node, Step};
 
 /// Cores, or single threads, that are equally far from every GPU: as a rule, those of one NUMA domain.
@@ -89,10 +89,35 @@ pub(super) fn share_out(
     let units_in_core = if splits_cores { threads } else { 1 };
     let shares = hand_out(&regions, &claims, units_in_core);
     let most = asked.unwrap_or(usize::MAX);
-    shares
+    let mut shares: Vec<CpuSet> = shares
         .into_iter()
         .map(|cpus| cpus.into_iter().take(most).collect())
-        .collect()
+        .collect();
+    // A job with the whole node has CPUs to spare, and without -c has asked for no number of them.
+    if step.room.job_has_all_cpus && step.cpus_per_task.is_none() {
+        for (share, own) in shares.iter_mut().zip(gpus_of_tasks) {
+            let own: Vec<_> = own.iter().map(|gpu| gpus[gpu.0]).collect();
+            *share = nearness::near_part(node, share, &own);
+        }
+    }
+    shares
+}
+
+/// The CPUs that go to the GPUs at `chosen`, when all the step's are shared out among `gpus`. So launchers that
+/// have chosen different GPUs get different CPUs, without knowing of each other.
+pub(crate) fn of_some_gpus(
+    node: &Node,
+    step: &Step,
+    gpus: &[&Locality],
+    chosen: &[usize],
+) -> CpuSet {
+    let each: Vec<[GpuPosition; 1]> = (0..gpus.len()).map(|at| [GpuPosition(at)]).collect();
+    let each: Vec<&[GpuPosition]> = each.iter().map(|gpu| &gpu[..]).collect();
+    let shares = share_out(node, step, gpus, &each, 0);
+    chosen
+        .iter()
+        .map(|at| &shares[*at])
+        .fold(CpuSet::default(), CpuSet::with)
 }
 
 fn regions(node: &Node, units: Vec<CpuSet>, gpus: &[&Locality]) -> Vec<Region> {

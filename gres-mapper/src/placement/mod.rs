@@ -10,8 +10,10 @@ mod remedies;
 mod several;
 mod solver;
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+pub(crate) use cpus::of_some_gpus;
 pub(crate) use distance::{from_cpus as distances, sockets};
 pub use nearness::Nearness;
 pub use network::nearest_ports;
@@ -19,7 +21,7 @@ pub use remedies::{Remedies, every_domain_has_a_gpu};
 pub(crate) use solver::MAX_BINS as MAX_GPUS;
 use solver::solve;
 
-use crate::{CpuSet, Locality, Mode, Node, Policy, Step};
+use crate::{CpuSet, Locality, Mode, Node, Request, Step};
 
 /// A GPU's place among its step's GPUs on the node, which stand in PCI order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,6 +57,16 @@ impl Placement {
         own.map(|assignment| assignment.gpu)
     }
 
+    /// Whether any GPU is given to several tasks.
+    pub(crate) fn has_shared_gpu(&self) -> bool {
+        let gpus: BTreeSet<GpuPosition> = self
+            .assignments
+            .iter()
+            .map(|assignment| assignment.gpu)
+            .collect();
+        gpus.len() < self.assignments.len()
+    }
+
     /// Among which tasks a task's first GPU is shared.
     pub(crate) fn sharing(&self, rank: usize) -> Sharing {
         let gpu = self.share(rank).next();
@@ -76,34 +88,122 @@ pub(crate) struct Sharing {
     pub tasks: usize,
 }
 
+/// Gives each task the GPUs that its binding `named`, and under `cpus` the CPUs nearest those.
+pub(crate) fn place_as_named(
+    node: &Node,
+    step: &Step,
+    words: Request,
+    gpus: &[&Locality],
+    named: &[Vec<GpuPosition>],
+) -> Placement {
+    let mut assignments = Vec::new();
+    for (rank, own) in named.iter().enumerate() {
+        assignments.extend(own.iter().map(|&gpu| Assignment { rank, gpu }));
+    }
+    let unmoved = Placement {
+        assignments,
+        cpus: Vec::new(),
+    };
+    if !moves_tasks(step, words) {
+        return unmoved;
+    }
+    let named: Vec<&[GpuPosition]> = named.iter().map(Vec::as_slice).collect();
+    let moved = Placement {
+        assignments: unmoved.assignments.clone(),
+        cpus: cpus::share_out(node, step, gpus, &named, 0),
+    };
+    nearer_of(node, step, words.mode, gpus, moved, || unmoved)
+}
+
 /// `gpus` stand in PCI order.
-pub(crate) fn place(node: &Node, step: &Step, policy: Policy, gpus: &[&Locality]) -> Placement {
+pub(crate) fn place(node: &Node, step: &Step, words: Request, gpus: &[&Locality]) -> Placement {
     // The tasks that are not spare get their GPUs as if they were alone.
-    let working = policy.words.working_ranks(step.tasks, gpus.len());
+    let working = words.working_ranks(step.tasks, gpus.len());
     let mut alone = step.clone();
     alone.tasks = working.len();
     alone.cpus = step.cpus.iter().skip(working.start).cloned().collect();
-    let mut placement = if policy.words.cpus && obstacle_to_cpus(step, policy).is_none() {
-        joint::place(
-            node,
-            &alone,
-            step.tasks - working.len(),
-            policy.words.mode,
-            gpus,
-        )
-    } else {
-        Placement {
-            assignments: near_cpus(node, &alone, policy.words.mode, gpus),
-            cpus: Vec::new(),
+    let among_all = |mut placement: Placement| {
+        for assignment in &mut placement.assignments {
+            assignment.rank += working.start;
         }
+        if !placement.cpus.is_empty() {
+            placement.cpus.rotate_right(working.start);
+        }
+        placement
     };
-    for assignment in &mut placement.assignments {
-        assignment.rank += working.start;
+    let unmoved = || {
+        among_all(Placement {
+            assignments: near_cpus(node, &alone, words.mode, gpus),
+            cpus: Vec::new(),
+        })
+    };
+    if !moves_tasks(step, words) {
+        return unmoved();
     }
-    if !placement.cpus.is_empty() {
-        placement.cpus.rotate_right(working.start);
+    let moved = among_all(joint::place(
+        node,
+        &alone,
+        step.tasks - working.len(),
+        words.mode,
+        gpus,
+    ));
+    nearer_of(node, step, words.mode, gpus, moved, unmoved)
+}
+
+/// Where near CPUs are short, fair shares of them can leave more tasks far than Slurm's unfair ones do.
+fn nearer_of(
+    node: &Node,
+    step: &Step,
+    mode: Mode,
+    gpus: &[&Locality],
+    moved: Placement,
+    unmoved: impl FnOnce() -> Placement,
+) -> Placement {
+    // Under `by-rank`, the GPUs that do not divide evenly stand last in the list, where no task looks.
+    let used = if mode == Mode::ByRank {
+        (gpus.len() / step.tasks).max(1)
+    } else {
+        gpus.len()
+    };
+    let count_far = |placement: &Placement| {
+        let is_far = |(rank, cpus): &(usize, &CpuSet)| {
+            let own: Vec<_> = placement
+                .share(*rank)
+                .take(used)
+                .map(|gpu| gpus[gpu.0])
+                .collect();
+            Nearness::of(node, cpus, &own).is_some_and(|nearness| !nearness.is_near())
+        };
+        placement.cpus.iter().enumerate().filter(is_far).count()
+    };
+    let far_if_moved = count_far(&moved);
+    if far_if_moved == 0 || step.cpus.len() != step.tasks {
+        return moved;
     }
-    placement
+    let usable: Vec<CpuSet> = step
+        .cpus
+        .iter()
+        .map(|cpus| cpus.intersection(&step.allocated_cpus))
+        .collect();
+    if usable.iter().any(CpuSet::is_empty) {
+        return moved;
+    }
+    let mut unmoved = unmoved();
+    unmoved.cpus = usable;
+    if count_far(&unmoved) < far_if_moved {
+        unmoved
+    } else {
+        moved
+    }
+}
+
+fn moves_tasks(step: &Step, words: Request) -> bool {
+    words.cpus && obstacle_to_cpus(step, words).is_none()
+}
+
+/// A node's only task may be a launcher, and keeps its CPUs, unless it has only one GPU.
+pub(crate) fn moves_lone_task(step: &Step, words: Request) -> bool {
+    step.is_one_task_on_one_gpu() && moves_tasks(step, words)
 }
 
 /// Why the word `cpus` leaves the tasks the CPUs that they have.
@@ -116,9 +216,9 @@ pub(crate) enum CpusStay {
     Unknown,
 }
 
-pub(crate) fn obstacle_to_cpus(step: &Step, policy: Policy) -> Option<CpusStay> {
+pub(crate) fn obstacle_to_cpus(step: &Step, words: Request) -> Option<CpusStay> {
     match step.typed_cpu_bind {
-        Some("none") if !policy.overrides_cpu_bind_none => Some(CpusStay::Unbound),
+        Some("none") if words.site_default => Some(CpusStay::Unbound),
         Some(form) if form != "none" => Some(CpusStay::Listed(form)),
         _ if step.allocated_cpus.is_empty() => Some(CpusStay::Unknown),
         _ => None,

@@ -22,21 +22,10 @@ impl Nearness {
         if near.is_empty() || cpus.is_empty() {
             return None;
         }
-        let mut remote = 0;
-        for domain in &node.domains {
-            let here = domain.cpus.intersection(cpus).without(&near);
-            let distances = distance::from_cpus(node, [&here], gpus);
-            if distances
-                .iter()
-                .all(|hundredths| *hundredths >= REMOTE * 100)
-            {
-                remote += here.len();
-            }
-        }
         Some(Self {
             cpus: cpus.clone(),
             local: cpus.overlap(&near),
-            remote,
+            remote: remote_among(node, &cpus.without(&near), gpus).len(),
             remedy: None,
         })
     }
@@ -50,16 +39,54 @@ impl Nearness {
         self.remote == self.cpus.len()
     }
 
-    /// For a far task, what would bring it near, or that nothing would.
+    /// For a far task, what would bring it near, or why it is far.
     pub fn remedy(&self) -> Option<&str> {
         self.remedy.as_deref()
     }
 }
 
+/// Those of `cpus` that are on a socket with none of the `gpus`.
+fn remote_among(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> CpuSet {
+    let mut remote = CpuSet::default();
+    for domain in node
+        .domains
+        .iter()
+        .filter(|domain| domain.cpus.overlap(cpus) > 0)
+    {
+        let here = domain.cpus.intersection(cpus);
+        let distances = distance::from_cpus(node, [&here], gpus);
+        if distances
+            .iter()
+            .all(|hundredths| *hundredths >= REMOTE * 100)
+        {
+            remote = remote.with(&here);
+        }
+    }
+    remote
+}
+
+/// As many of `cpus` as a task can have and be near its `gpus`; all of them if none is local.
+pub(super) fn near_part(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> CpuSet {
+    if Nearness::of(node, cpus, gpus)
+        .is_none_or(|nearness| nearness.is_near() || nearness.local == 0)
+    {
+        return cpus.clone();
+    }
+    let local = cpus.intersection(&cpus_near(node, gpus));
+    let others = cpus.without(&local);
+    let mut part = local.clone();
+    for core in node.cores_among(&others.without(&remote_among(node, &others, gpus))) {
+        if part.len() + core.len() <= 2 * local.len() {
+            part = part.with(&core);
+        }
+    }
+    part
+}
+
 pub(super) fn cpus_near(node: &Node, gpus: &[&Locality]) -> CpuSet {
     gpus.iter()
-        .flat_map(|gpu| node.cpus_near(gpu).iter())
-        .collect()
+        .map(|gpu| node.cpus_near(gpu))
+        .fold(CpuSet::default(), CpuSet::with)
 }
 
 impl fmt::Display for Nearness {

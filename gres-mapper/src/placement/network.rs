@@ -10,6 +10,8 @@ const IN_DOUBT: &str = "nic set nothing, since the only ports that it could name
     like those that manage a B200's NVSwitches; name the right ones in UCX_NET_DEVICES, or drop the word nic";
 const NO_PORT: &str = "nic found no active port of an InfiniBand, RoCE or Slingshot card, and set nothing; \
      bring one up, or drop the word nic";
+const SUBNETS: &str = "nic set nothing, since the cards lie on different InfiniBand subnets, which UCX cannot join; \
+     name those of one subnet in UCX_NET_DEVICES, or drop the word nic";
 const UCX: &str = "UCX_NET_DEVICES";
 /// MVAPICH2's name for the setting, and MVAPICH 3's.
 const MVAPICH: [&str; 2] = ["MV2_IBA_HCA", "MVP_IBA_HCA"];
@@ -24,7 +26,9 @@ const SWITCH_PORT_RATE: u32 = 100;
 
 /// Why no port is named.
 pub(crate) fn no_port(node: &Node) -> &'static str {
-    if node
+    if spans_subnets(node) {
+        SUBNETS
+    } else if node
         .ports
         .iter()
         .any(|port| port.active && may_be_internal(node, port))
@@ -33,6 +37,15 @@ pub(crate) fn no_port(node: &Node) -> &'static str {
     } else {
         NO_PORT
     }
+}
+
+/// Tasks that were each given one of such ports could not reach each other.
+fn spans_subnets(node: &Node) -> bool {
+    let ports = compute_fabric(node);
+    let mut subnets = ports.iter().filter_map(|port| port.subnet.as_ref());
+    subnets
+        .next()
+        .is_some_and(|first| subnets.any(|other| other != first))
 }
 
 /// Whether a port may lead only to the node's own NVSwitches. A slow one beside a faster fabric is in doubt too.
@@ -165,6 +178,9 @@ pub(crate) fn variables(
     turn: usize,
     env: &Environment,
 ) -> Option<Vec<Change>> {
+    if spans_subnets(node) {
+        return None;
+    }
     let nearest: Vec<_> = node
         .gpus
         .iter()

@@ -4,28 +4,32 @@ use std::cell::OnceCell;
 
 use super::nearness::cpus_near;
 use super::{MAX_GPUS, Nearness, distance, place};
-use crate::{CpuSet, Gpu, Locality, Mode, Node, Policy, Request, Step, StepKind};
+use crate::{CpuSet, Gpu, Locality, Mode, Node, Request, Step, StepKind};
 
 const WHOLE_NODE: &str = "take the whole node: use no -c, and --exclusive only on sbatch or salloc";
 
-/// What can be changed, the least first.
+/// A change to the launch.
 #[derive(Clone, Copy, PartialEq)]
-enum Lever {
+enum Remedy {
     /// The word `cpus`, on the CPUs that the step has.
     Word,
+    /// The same `-c`, out of all the job's CPUs.
+    Overcommit,
     /// All the job's CPUs.
     JobsCpus,
-    /// All the node's.
-    WholeNode,
     /// As many CPUs as now, but from the GPUs' sockets.
     OtherCores,
+    /// All the node's.
+    WholeNode,
 }
 
-const LEVERS: [Lever; 4] = [
-    Lever::Word,
-    Lever::JobsCpus,
-    Lever::WholeNode,
-    Lever::OtherCores,
+/// The least first.
+const REMEDIES: [Remedy; 5] = [
+    Remedy::Word,
+    Remedy::Overcommit,
+    Remedy::JobsCpus,
+    Remedy::OtherCores,
+    Remedy::WholeNode,
 ];
 
 /// The remedies for one step's tasks on a node.
@@ -33,8 +37,8 @@ pub struct Remedies<'a> {
     node: &'a Node,
     step: &'a Step,
     words: Request,
-    /// For each lever, the GPUs whose tasks would still be far; `None` if it is of no use here.
-    still_far: [OnceCell<Option<Vec<&'a Gpu>>>; 4],
+    /// For each remedy, the GPUs whose tasks would still be far; `None` if it is of no use here.
+    still_far: [OnceCell<Option<Vec<&'a Gpu>>>; REMEDIES.len()],
 }
 
 impl<'a> Remedies<'a> {
@@ -59,21 +63,24 @@ impl<'a> Remedies<'a> {
 
     /// Whether the task on these GPUs would be near if its step had the CPUs that its job leaves idle.
     pub(crate) fn has_idle_cores_near(&self, gpus: &[&Gpu]) -> bool {
-        self.cures(Lever::JobsCpus, gpus)
+        // The job's other steps may need them.
+        !self.step.room.job_has_more_gpus
+            && (self.cures(Remedy::Overcommit, gpus) || self.cures(Remedy::JobsCpus, gpus))
     }
 
     fn advice(&self, gpus: &[&Gpu]) -> String {
         let step = self.step;
-        if step.keeps_all() {
-            return "gpu-remap has no remedy, since a step's only task on a node keeps its CPUs"
-                .to_owned();
+        if step.keeps_all() && !step.is_one_task_on_one_gpu() {
+            return "a launcher keeps its CPUs, so move its workers with gpu-remap exec, or start a task for each GPU".to_owned();
         }
         if step.allocated_cpus.is_empty() && self.words.cpus {
             return "gpu-remap has no remedy, since it cannot tell which CPUs the step has"
                 .to_owned();
         }
-        let lever = LEVERS.into_iter().find(|lever| self.cures(*lever, gpus));
-        if lever == Some(Lever::Word) || step.allocated_cpus.is_empty() {
+        let remedy = REMEDIES
+            .into_iter()
+            .find(|remedy| self.cures(*remedy, gpus));
+        if remedy == Some(Remedy::Word) || step.allocated_cpus.is_empty() {
             return format!("use {}", self.flag());
         }
         let near = step
@@ -83,10 +90,14 @@ impl<'a> Remedies<'a> {
             0 => "Slurm gave the step no core near the GPU",
             _ => "the step has too few cores near the GPU",
         };
-        let Some(lever) = lever else {
-            return format!("{cause}, and no flag would change that");
+        let mut advice = match remedy {
+            Some(remedy) => format!("{cause}, so {}", self.text_of(remedy)),
+            None if self.with_remedy(Remedy::WholeNode).is_some() => {
+                return "even the whole node has too few cores near the GPU for so many tasks"
+                    .to_owned();
+            }
+            None => return cause.to_owned(),
         };
-        let mut advice = format!("{cause}, so {}", self.remedy(lever));
         if !self.is_moved() {
             advice += &format!(", with {}", self.flag());
         }
@@ -100,7 +111,8 @@ impl<'a> Remedies<'a> {
     fn placing_words(&self) -> Request {
         let mut words = self.words;
         words.cpus = true;
-        if !words.mode.places() {
+        words.site_default = false;
+        if words.mode != Mode::ByRank {
             words.mode = Mode::PerTask;
         }
         words
@@ -116,83 +128,87 @@ impl<'a> Remedies<'a> {
     }
 
     /// On `srun`, `-c` and `--exclusive` both imply `--exact`, and the step then gets each socket's lowest cores.
-    fn remedy(&self, lever: Lever) -> String {
+    fn text_of(&self, remedy: Remedy) -> String {
         let room = &self.step.room;
-        let tasks = self.step.tasks;
-        match lever {
-            Lever::JobsCpus => {
-                let cores = self.node.cores_among(&room.job_cpus).len();
-                let counted = if room.counts_cores {
-                    cores
-                } else {
-                    room.job_cpus.len() as usize
-                };
+        let idle_ones = if room.job_has_more_gpus {
+            "if no other step needs them, give it the job's idle ones"
+        } else {
+            "give it the job's idle ones"
+        };
+        match remedy {
+            Remedy::Overcommit => {
+                format!("{idle_ones}: add --overcommit to srun, which keeps its -c")
+            }
+            Remedy::JobsCpus => {
                 let without = if room.may_own_node {
                     "no -c, and --exclusive only on sbatch or salloc"
                 } else {
                     "no -c or --exact on srun"
                 };
-                match cores % tasks {
-                    0 => format!(
-                        "give it the job's idle ones: use -c{}, or {without}",
-                        counted / tasks
-                    ),
-                    _ => format!("give it the job's idle ones: use {without}"),
-                }
+                format!("{idle_ones}: use {without}")
             }
-            Lever::OtherCores if domains_are_sockets(self.node) => {
+            Remedy::OtherCores if domains_are_sockets(self.node) => {
                 "add --gres-flags=enforce-binding to the job, which then waits for such cores"
                     .to_owned()
             }
-            Lever::OtherCores => "ask an administrator for SlurmdParameters=numa_node_as_socket, \
+            Remedy::OtherCores => "ask an administrator for SlurmdParameters=numa_node_as_socket, \
                 and add --gres-flags=enforce-binding to the job"
                 .to_owned(),
-            _ if room.may_own_node => format!(
-                "{WHOLE_NODE}. If the job has that, the other cores are set aside, and no flag helps"
-            ),
+            _ if room.may_own_node => {
+                format!("{WHOLE_NODE}, unless the job has that, and the other cores are set aside")
+            }
             _ => WHOLE_NODE.to_owned(),
         }
     }
 
-    fn cures(&self, lever: Lever, gpus: &[&Gpu]) -> bool {
+    fn cures(&self, remedy: Remedy, gpus: &[&Gpu]) -> bool {
         let still_far =
-            self.still_far[lever as usize].get_or_init(|| self.far_in(&self.pulled(lever)?));
+            self.still_far[remedy as usize].get_or_init(|| self.far_in(&self.with_remedy(remedy)?));
         still_far
             .as_ref()
             .is_some_and(|far| gpus.iter().all(|gpu| !far.contains(gpu)))
     }
 
     /// The step as it would then be.
-    fn pulled(&self, lever: Lever) -> Option<Step> {
+    fn with_remedy(&self, remedy: Remedy) -> Option<Step> {
         let node = self.node;
         let room = &self.step.room;
         let mut step = self.step.clone();
         step.typed_cpu_bind = None;
-        let is_shared = !room.job_has_all_cpus && step.kind == StepKind::Tasks;
-        let all: CpuSet = node
-            .domains
-            .iter()
-            .flat_map(|domain| domain.cpus.iter())
-            .collect();
-        match lever {
-            Lever::Word if !self.is_moved() => return Some(step),
-            // The job's other steps may need its other CPUs.
-            Lever::JobsCpus if !room.job_has_more_gpus => {
+        step.cpus.clear();
+        let has_more = room.job_cpus.len() > step.allocated_cpus.len();
+        let is_in_slurm = step.kind == StepKind::Tasks;
+        match remedy {
+            Remedy::Word if !self.is_moved() => {}
+            Remedy::Overcommit if has_more && step.cpus_per_task.is_some() => {
                 step.allocated_cpus = room.job_cpus.clone()
             }
-            // A job with the whole node has all its GPUs, and Slurm would choose anew among them.
-            Lever::WholeNode if is_shared && step.gpus.len() == node.gres.len() => {
-                step.allocated_cpus = node.first_threads(&all, room.threads_per_core);
+            Remedy::JobsCpus
+                if has_more || (room.job_has_all_cpus && step.cpus_per_task.is_some()) =>
+            {
+                step.allocated_cpus = room.job_cpus.clone();
+                step.cpus_per_task = None;
             }
-            Lever::OtherCores if is_shared && self.can_bind_to_one_domain() => {
+            Remedy::OtherCores
+                if is_in_slurm && !room.job_has_all_cpus && self.can_bind_to_one_domain() =>
+            {
                 step.allocated_cpus = cpus_near(node, &localities(&self.gpus()?));
                 return (step.allocated_cpus.len() >= self.step.allocated_cpus.len())
                     .then_some(step);
             }
+            Remedy::WholeNode if is_in_slurm && !node.domains.is_empty() => {
+                let all = node
+                    .domains
+                    .iter()
+                    .map(|domain| &domain.cpus)
+                    .fold(CpuSet::default(), CpuSet::with);
+                step.allocated_cpus = node.first_threads(&all, room.threads_per_core);
+                step.cpus_per_task = None;
+                step.room.job_has_all_cpus = true;
+            }
             _ => return None,
         }
-        step.cpus_per_task = None;
-        (step.allocated_cpus != self.step.allocated_cpus).then_some(step)
+        Some(step)
     }
 
     /// `enforce-binding` keeps a job to its GPUs' sockets, but does not balance its cores among them.
@@ -219,8 +235,7 @@ impl<'a> Remedies<'a> {
         if step.allocated_cpus.is_empty() || !(1..=MAX_GPUS).contains(&gpus.len()) {
             return None;
         }
-        let policy = Policy::new(self.placing_words());
-        let placement = place(self.node, step, policy, &localities(&gpus));
+        let placement = place(self.node, step, self.placing_words(), &localities(&gpus));
         let mut far = Vec::new();
         for (rank, cpus) in placement.cpus.iter().enumerate() {
             let own: Vec<&Gpu> = placement

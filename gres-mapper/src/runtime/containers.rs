@@ -1,55 +1,69 @@
-//! Copies of a task's variables for Apptainer and Singularity.
+//! Gets a task's variables into Apptainer and Singularity, also through `--cleanenv`.
 //!
-//! Only a copy gets through `--cleanenv`. But it also beats the plain variable, and so whatever the
-//! task's script sets before it starts a container. Hence there are as few as will do.
+//! Both evaluate the file that `*_ENV_FILE` names when a container starts, so ours passes on the plain variables as
+//! they then stand. A copy such as `APPTAINERENV_RANK` would beat what the task's script or launcher has set since.
 
-use crate::model::variables::{self, COPY_PREFIXES, Copied};
-use crate::{Change, Environment, Selector};
+use crate::{Change, Selector, Step, StepKind, Task};
 
-/// The copies for a task that gets `changes` to `env`, and has other GPUs without the `selectors`.
-pub(crate) fn copies(env: &Environment, changes: &[Change], selectors: &[Selector]) -> Vec<Change> {
-    let mut own: Vec<&str> = changes.iter().map(|change| change.name.as_str()).collect();
-    own.retain(|name| variables::find(name).is_some_and(|row| row.copied == Copied::WhenSet));
-    if own.is_empty() && selectors.is_empty() {
+/// The text of that file.
+pub const ENV_FILE: &str = include_str!("apptainer.env");
+
+const FILE_VARIABLES: [&str; 2] = ["APPTAINER_ENV_FILE", "SINGULARITY_ENV_FILE"];
+/// The file passes these on only where the mapping has set them. It always passes those that select GPUs.
+const IF_SET_BY_US: [&str; 13] = [
+    "GPU_REMAP_DEVICE",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "RANK",
+    "WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "UCX_NET_DEVICES",
+    "MV2_IBA_HCA",
+    "MVP_IBA_HCA",
+    "FI_CXI_DEVICE_NAME",
+    "MV2_ENABLE_AFFINITY",
+    "CUDA_MPS_PIPE_DIRECTORY",
+];
+
+/// What to add to the `changes` of a task's mapping.
+pub(crate) fn pass_on(step: &Step, task: &Task, changes: &[Change]) -> Vec<Change> {
+    // mpirun copies a batch script's variables to other nodes, and a file that is missing there is fatal.
+    let has_other_nodes = task
+        .env
+        .number("SLURM_JOB_NUM_NODES")
+        .is_some_and(|nodes| nodes > 1);
+    if step.kind == StepKind::Launcher && has_other_nodes {
         return Vec::new();
     }
-    let mapped = env.with(changes);
-    let mut copies = copy_settings(&mapped, own);
-    for &selector in selectors {
-        copies.extend(copy_selection(&mapped, selector));
-    }
-    copies
-}
-
-/// Copies the variable that selects the task's GPUs in `mapped`, and those that say how it counts them.
-fn copy_selection(mapped: &Environment, selector: Selector) -> Vec<Change> {
-    let Some(list) = mapped.get(selector.name()) else {
-        return Vec::new();
+    let has_users_file = FILE_VARIABLES
+        .iter()
+        .any(|name| task.env.get(name).is_some());
+    let file = match &task.env_file {
+        Some(file) if !has_users_file => file,
+        _ if step.is_lifted => return copy_of_one_gpu(task, changes),
+        _ => return Vec::new(),
     };
-    let mut copies = COPY_PREFIXES
-        .map(|prefix| Change::set(&[prefix, selector.name()].concat(), list))
-        .to_vec();
-    copies.extend(match selector {
-        Selector::Cuda => copy_settings(mapped, ["CUDA_DEVICE_ORDER"]),
-        Selector::LevelZero => copy_settings(mapped, ["ZE_FLAT_DEVICE_HIERARCHY"]),
-        _ => Vec::new(),
-    });
-    copies
+    let mut added = FILE_VARIABLES.map(|name| Change::set(name, file)).to_vec();
+    let mut names = IF_SET_BY_US.to_vec();
+    names.retain(|name| changes.iter().any(|change| change.name == *name));
+    if !names.is_empty() {
+        added.push(Change::set("GPU_REMAP_CONTAINER", names.join(" ")));
+    }
+    added
 }
 
-/// Copies those of `names` that are set in `mapped`, unless the user made a copy.
-fn copy_settings<'a>(
-    mapped: &Environment,
-    names: impl IntoIterator<Item = &'a str>,
-) -> Vec<Change> {
+/// Without the file, all of a lifted step's containers would use its first GPU. No script can narrow a list of one.
+fn copy_of_one_gpu(task: &Task, changes: &[Change]) -> Vec<Change> {
     let mut copies = Vec::new();
-    for name in names {
-        let Some(value) = mapped.get(name) else {
+    for selector in [Selector::Cuda, Selector::Rocr, Selector::LevelZero] {
+        let copy = format!("APPTAINERENV_{}", selector.name());
+        let change = changes.iter().find(|change| change.name == selector.name());
+        let Some(list) = change.and_then(|change| change.value.as_ref()) else {
             continue;
         };
-        let copy_names = COPY_PREFIXES.map(|prefix| [prefix, name].concat());
-        if copy_names.iter().all(|copy| mapped.get(copy).is_none()) {
-            copies.extend(copy_names.map(|copy| Change::set(&copy, value)));
+        if !list.contains(',') && task.env.get(&copy).is_none() {
+            copies.push(Change::set(&copy, list));
         }
     }
     copies

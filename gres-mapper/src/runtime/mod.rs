@@ -1,12 +1,13 @@
 //! All that differs between GPU runtimes: how they count devices, and which variables select them.
 
 pub(crate) mod containers;
+mod entry;
 mod view;
 
+pub use containers::ENV_FILE;
 pub use view::{Device, View};
 
-pub use crate::model::vendor::{Selector, Vendor};
-use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal};
+use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal, Selector, Vendor};
 
 impl Vendor {
     /// The variable that its runtime filters by first.

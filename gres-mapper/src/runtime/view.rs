@@ -1,5 +1,6 @@
 //! Which devices a GPU runtime gives a process, by the runtime's own rules.
 
+use super::entry::Reader;
 use super::{counts_whole_cards, order_is_known, runtime_devices};
 use crate::{DeviceFile, Environment, Gpu, Gres, GresIndex, Node, Selector, Vendor};
 
@@ -70,7 +71,12 @@ impl<'a> View<'a> {
             view.mask(env);
             return view;
         }
-        view.select(vendor, vendor.selector(), env, |entry| {
+        let reader = if vendor == Vendor::Amd {
+            Reader::Rocr
+        } else {
+            Reader::Cuda
+        };
+        view.select(reader, vendor.selector(), env, |entry| {
             let listed = node
                 .gres
                 .iter()
@@ -86,7 +92,7 @@ impl<'a> View<'a> {
             // HIP indexes what is left, by its own variable or else by CUDA's.
             let has_own = env.get(Selector::Hip.name()).is_some();
             view.select(
-                vendor,
+                Reader::Hip,
                 if has_own {
                     Selector::Hip
                 } else {
@@ -110,7 +116,7 @@ impl<'a> View<'a> {
     /// CUDA and ROCm take entries in order, up to the first that names no single device.
     fn select(
         &mut self,
-        vendor: Vendor,
+        reader: Reader,
         selector: Selector,
         env: &'a Environment,
         instance: impl Fn(&'a str) -> Option<Device<'a>>,
@@ -119,34 +125,27 @@ impl<'a> View<'a> {
             return;
         };
         let present = std::mem::take(&mut self.devices);
-        let by_uuid = |entry: &str| {
-            let uuid =
-                |device: &Device<'a>| device.gpu.and_then(|gpu| gpu.uuid.as_deref()).unwrap_or("");
-            let mut fitting = present
-                .iter()
-                .filter(|device| entry.starts_with("GPU-") && uuid(device).starts_with(entry));
-            match (fitting.next(), fitting.next()) {
-                (Some(only), None) => Some(*only),
-                _ => None,
-            }
-        };
+        let uuid =
+            |device: &Device<'a>| device.gpu.and_then(|gpu| gpu.uuid.as_deref()).unwrap_or("");
+        let uuids: Vec<&str> = present.iter().map(uuid).collect();
         let mut entries = entries(list).peekable();
         while let Some(&entry) = entries.peek() {
-            let by_number = entry
-                .parse()
-                .ok()
-                .and_then(|at: usize| present.get(at).copied());
-            match by_number
-                .or_else(|| by_uuid(entry))
-                .or_else(|| instance(entry))
-            {
-                Some(device) if !self.devices.contains(&device) => self.devices.push(device),
+            let named = reader.position(entry, &uuids).map(|at| present[at]);
+            match (named.or_else(|| instance(entry.trim())), reader) {
+                (Some(device), _) if !self.devices.contains(&device) => self.devices.push(device),
                 // A repeated device leaves CUDA with none. HIP skips it, and ROCr stops there.
-                Some(_) if vendor == Vendor::Nvidia => {
+                (Some(_), Reader::Cuda) => {
                     self.devices.clear();
                     break;
                 }
-                Some(_) if selector != Selector::Rocr => {}
+                (Some(_), Reader::Hip) => {}
+                // ROCr aborts the program at an empty entry, if it still has a device to find.
+                (None, Reader::Rocr)
+                    if entry.trim().is_empty() && self.devices.len() < present.len() =>
+                {
+                    self.devices.clear();
+                    break;
+                }
                 _ => break,
             }
             entries.next();
@@ -163,6 +162,7 @@ impl<'a> View<'a> {
             return;
         };
         let place = |entry: &str| {
+            let entry = entry.trim();
             let (device, tile) = match entry.split_once('.') {
                 Some((card, tile)) => (card, Some(tile.parse::<u8>().ok()?)),
                 None => (entry, None),
@@ -189,6 +189,5 @@ impl<'a> View<'a> {
 fn entries(list: &str) -> impl Iterator<Item = &str> {
     let means_none = ["", "-1", "NoDevFiles"].contains(&list.trim());
     list.split_terminator(',')
-        .map(str::trim)
         .take(if means_none { 0 } else { 1024 })
 }

@@ -1,8 +1,8 @@
 //! How Slurm was asked to bind GPUs to tasks.
 
 use super::cpu_bind;
-use crate::Environment;
 use crate::model::numbers::digits_in;
+use crate::{Environment, Step};
 
 /// The part of a `--tres-bind` value that governs the step's GPUs.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,6 +32,26 @@ impl Binding {
             env.get("SLURMD_TRES_BIND").unwrap_or(""),
             env.get("SLURM_SHARDS_ON_NODE").is_some(),
         )
+    }
+
+    /// The binding that `srun` asked for, which is known before there is a task.
+    pub(crate) fn of_step(step: &Step) -> Self {
+        let has_shards = step.env.get("SLURM_SHARDS_ON_NODE").is_some();
+        Self::parse(&step.tres_bind, has_shards)
+    }
+
+    /// Whether it says which GPUs are a task's own, and not only how many.
+    pub(crate) fn names_gpus(self) -> bool {
+        matches!(self, Self::Map | Self::Mask | Self::Shared)
+    }
+
+    /// Whether one task can tell from its own cgroup if the others are confined, in a step with `count` GPUs.
+    pub(crate) fn confines_all_or_none(self, count: usize) -> bool {
+        match self {
+            Self::None | Self::Single(_) | Self::Map => true,
+            Self::PerTask(each) => each < count,
+            _ => count == 1,
+        }
     }
 
     /// Parses a value such as `gres/gpu:verbose,per_task:2+gres/nic:closest`.
@@ -98,6 +118,29 @@ pub fn listed_gpus(tres_bind: &str, tasks: usize) -> Option<Vec<Vec<u32>>> {
         .into_iter()
         .map(gpus)
         .collect()
+}
+
+/// Which of a step's `count` GPUs `tres_bind` gives the task `rank`, if its form alone says so. A list counts the
+/// step's GPUs, as it does under `ConstrainDevices`.
+pub fn positions_by_binding(tres_bind: &str, count: usize, rank: usize) -> Option<Vec<usize>> {
+    let mut positions: Vec<usize> = match Binding::parse(tres_bind, false) {
+        Binding::PerTask(each) => (0..each.min(count))
+            .map(|at| (rank * each + at) % count)
+            .collect(),
+        Binding::Single(tasks) => vec![(rank / tasks).checked_rem(count)?],
+        Binding::Map | Binding::Mask => {
+            let listed = listed_gpus(tres_bind, rank + 1)?.pop()?;
+            listed.into_iter().map(|at| at as usize).collect()
+        }
+        _ => return None,
+    };
+    positions.retain(|at| *at < count);
+    // Slurm complains of a list that names none, and falls back on the first.
+    Some(if positions.is_empty() {
+        vec![0]
+    } else {
+        positions
+    })
 }
 
 /// How many GPUs each task asked for, from the variables that `srun` exports.

@@ -1,7 +1,5 @@
 //! Slurm's binding of CPUs: values of `--cpu-bind`, and the variables that describe it to a task.
 
-pub use crate::released::cpu_bind::*;
-use crate::text::listed;
 use crate::{Change, CpuSet, Domain, Environment};
 
 /// A longer list, with its copies, could push the environment over the kernel's limits.
@@ -51,11 +49,8 @@ pub(crate) fn rewritten(env: &Environment, shares: &[CpuSet]) -> Vec<Change> {
     let Some(old) = env.get("SLURM_CPU_BIND_LIST") else {
         return removed();
     };
-    let highest = shares
-        .iter()
-        .filter_map(|cpus| cpus.iter().last())
-        .max()
-        .unwrap_or(0);
+    let all: CpuSet = shares.iter().fold(CpuSet::default(), CpuSet::with);
+    let highest = all.iter().last().unwrap_or(0);
     let old_width = old
         .split(',')
         .next()
@@ -66,15 +61,15 @@ pub(crate) fn rewritten(env: &Environment, shares: &[CpuSet]) -> Vec<Change> {
     if shares.len() * width > LONGEST_LIST {
         return removed();
     }
-    let list = listed(shares.iter().map(|cpus| {
-        let digits: String = cpus
-            .mask()
-            .iter()
-            .rev()
-            .map(|word| format!("{word:016X}"))
-            .collect();
-        format!("0x{:0>width$}", digits.trim_start_matches('0'))
-    }));
+    let mut list = String::new();
+    for cpus in shares {
+        list.push_str(if list.is_empty() { "0x" } else { ",0x" });
+        for place in (0..width).rev() {
+            let word = cpus.mask().get(place / 16).unwrap_or(&0);
+            let digit = (word >> (place % 16 * 4)) & 0xf;
+            list.extend(char::from_digit(digit as u32, 16).map(|digit| digit.to_ascii_uppercase()));
+        }
+    }
     let verbosity = env.get("SLURM_CPU_BIND_VERBOSE").unwrap_or("quiet");
     vec![
         Change::set("SLURM_CPU_BIND", format!("{verbosity},mask_cpu:{list}")),

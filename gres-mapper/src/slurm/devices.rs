@@ -1,6 +1,7 @@
 //! Validates a node's list of devices against the cgroups that Slurm built from its own.
 
-use crate::{DeviceFile, Error, GresIndex, Node, Step};
+use super::Binding;
+use crate::{DeviceFile, Environment, Error, ErrorKind, GresIndex, Node, Step};
 
 impl Step {
     /// Validates the node's list of devices against `open`, the files that the step's cgroup allows.
@@ -51,4 +52,16 @@ pub fn verify_others_are_closed(
         }
     }
     Ok(())
+}
+
+/// For a task with the environment `env`, whose container lacks the file of one of its step's GPUs.
+pub fn not_in_container(file: DeviceFile, has_other_gpus: bool, env: &Environment) -> Error {
+    // pyxis makes one container for a node's tasks, with the GPUs that the first of them can open.
+    let remedy = if has_other_gpus && Binding::of_task(env) != Binding::None {
+        "it has only one task's GPUs, so use --gpu-remap=per-task, which lifts the binding"
+    } else {
+        "give it the step's GPUs, with pyxis by NVIDIA_VISIBLE_DEVICES=all, or use --gpu-remap=off"
+    };
+    let message = format!("the task's container has no {file}; {remedy}");
+    Error::new(ErrorKind::NotInContainer, message)
 }

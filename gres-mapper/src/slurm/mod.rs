@@ -3,6 +3,7 @@
 mod binding;
 pub mod cpu_bind;
 mod devices;
+mod header;
 mod launch;
 mod names;
 mod ranks;
@@ -10,9 +11,12 @@ pub mod release;
 mod said;
 mod step_cpus;
 
+pub(crate) use binding::positions_by_binding;
 pub use binding::{Binding, gpus_per_task, listed_gpus};
-pub use devices::{step_files, verify_others_are_closed, verify_own_are_open};
-pub use launch::{Launch, SrunOptions, lifted_binding};
+pub use devices::step_files;
+pub(crate) use devices::{not_in_container, verify_others_are_closed, verify_own_are_open};
+pub use header::overridden_tasks;
+pub use launch::{Launch, SrunOptions};
 pub use names::adopt_slurm_names;
 pub(crate) use names::{adopt_uuids, is_slurms};
 pub use ranks::StepPart;
@@ -23,4 +27,3 @@ pub(crate) use step_cpus::{drop_withheld_threads, threads_per_core};
 
 pub use crate::model::numbers::MAX_GRES;
 pub use crate::model::request::SiteArgument;
-pub use crate::released::slurm::*;

@@ -5,6 +5,9 @@ use crate::SlurmVersion;
 /// The oldest release that gpu-remap knows.
 pub const OLDEST: SlurmVersion = SlurmVersion::new(23, 11, 0);
 
+/// The release that the model takes where none is named.
+pub const USUAL: SlurmVersion = SlurmVersion::new(24, 11, 5);
+
 /// From here on, tasks under `allow-task-sharing` are told positions in the step, not indices.
 pub const SHARING_BY_POSITION: SlurmVersion = SlurmVersion::new(24, 5, 2);
 

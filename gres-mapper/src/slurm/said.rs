@@ -2,12 +2,10 @@
 
 use super::cpu_bind::typed_form;
 use super::{Launch, gpus_per_task};
-use crate::model::variables::{self, Use};
-use crate::{Change, Environment, Error, SlurmVersion, Step, StepKind};
+use crate::{Environment, Error, GresSet, SlurmVersion, Step, StepKind, Vendor};
 
 /// What Slurm says of a step on one node.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct Said {
     /// Whether it is the batch script or an interactive shell.
     pub is_job: bool,
@@ -19,49 +17,59 @@ pub struct Said {
     pub is_unchecked: bool,
     /// Its environment, in which the GPU variables are still the step's, and right.
     pub env: Environment,
-    /// Whether the node has AMD's driver.
-    pub has_rocm: bool,
-    /// The node of its task 0, if that is wanted and known.
-    pub first_node: Option<String>,
+    /// What `srun` added, if it has the plugin.
+    pub launch: Option<Launch>,
+    /// Whose driver the node has; `None` if it has two.
+    pub driver: Option<Vendor>,
+    /// The node of its task 0, if that follows from the names of its nodes.
+    pub first_by_name: Option<String>,
 }
 
 impl Said {
-    /// The step. Its GPUs come from the one variable that Slurm has just written over the user's.
-    pub fn step(&self) -> Result<Step, Error> {
-        let env = &self.env;
+    /// The step's GPUs. They come from the one variable that Slurm has just written over the user's.
+    pub(crate) fn gpus(&self) -> Result<GresSet, Error> {
         // In a job's own step, a SLURM_STEP_GPUS is the user's.
-        let list = if self.is_job {
-            env.get("SLURM_JOB_GPUS")
+        let name = if self.is_job {
+            "SLURM_JOB_GPUS"
         } else {
-            env.get("SLURM_STEP_GPUS")
+            "SLURM_STEP_GPUS"
         };
-        let mut step = Step::new(list.unwrap_or("").parse()?, self.tasks);
+        self.env.get(name).unwrap_or("").parse()
+    }
+
+    /// The step, as yet without its GPUs.
+    pub(crate) fn step(&self) -> Step {
+        let env = &self.env;
+        let mut step = Step::unknown(self.tasks);
         step.slurm = self.version;
         step.is_unchecked = self.is_unchecked;
         step.env = env.clone();
-        step.has_rocm = self.has_rocm;
-        step.first_node = self.first_node.clone();
-        match Launch::read(env) {
-            Some(launch) => launch.describe(&mut step),
-            None => {
-                step.gpus_per_task = gpus_per_task(env);
-                step.sharing = None;
-            }
-        }
-        if self.is_job {
-            step.kind = StepKind::Launcher;
-            step.lifted = false;
-        }
+        step.driver = self.driver;
         // These are still srun's variables. slurmd's own choice of CPUs replaces them only in the tasks.
         step.typed_cpu_bind = env.get("SLURM_CPU_BIND").and_then(typed_form);
-        Ok(step)
-    }
 
-    /// What to remove before the tasks inherit it: what `srun` told the node, and an outer step's
-    /// binding, which Slurm writes for a bound task but never clears.
-    pub fn removals(&self) -> Vec<Change> {
-        let names = variables::names(Use::ForNodes).chain(["SLURMD_TRES_BIND"]);
-        let removals = names.map(|name| Change::new(name, None));
-        self.env.difference(removals.collect())
+        step.first_node = self.first_by_name.clone();
+        if let Some(first) = env.get(Launch::FIRST_NODE) {
+            let mut parts = first.split('/').map(str::to_owned);
+            step.first_node = parts.next();
+            step.first_address = parts.next();
+        }
+
+        if self.is_job {
+            step.kind = StepKind::Launcher;
+        } else if let Some(launch) = &self.launch {
+            step.tres_bind = launch.tres_bind.clone();
+            step.gpus_per_task = launch.gpus_per_task;
+            step.sharing = Some(launch.sharing);
+            step.room.threads_per_core = launch.threads_per_core;
+            if launch.launcher {
+                step.kind = StepKind::Launcher;
+            }
+        } else {
+            step.tres_bind = env.get("SLURM_TRES_BIND").unwrap_or("").to_owned();
+            step.gpus_per_task = gpus_per_task(env);
+            step.sharing = None;
+        }
+        step
     }
 }

@@ -1,12 +1,10 @@
 //! Which CPUs a step's tasks may be given, from what Slurm says of its cores and threads.
 
-use super::Launch;
 use crate::model::step::Room;
 use crate::{CpuSet, Environment, Node, Step};
 
 /// What Slurm says of a step's CPUs on one node. What is not known is empty.
 #[derive(Debug, Clone, Default)]
-#[non_exhaustive]
 pub struct SaidOfCpus {
     /// All the threads of its cores.
     pub allocated: CpuSet,
@@ -26,7 +24,7 @@ impl SaidOfCpus {
     /// Puts it into the step, on a node that knows the threads of those cores.
     pub fn describe(&self, step: &mut Step, node: &Node) {
         let env = &step.env;
-        let limit = threads_per_core(env);
+        let limit = step.room.threads_per_core.or(threads_per_core(env));
         let usable = node.first_threads(&self.allocated, limit);
         let cores = node.cores_among(&usable).len();
         let threads = (usable.len() as usize).div_ceil(cores.max(1)).max(1);
@@ -35,8 +33,16 @@ impl SaidOfCpus {
         let asked = if has_flag { self.per_task } else { None };
         // A site may count each core as one CPU, and `--ntasks-per-core=1` gives each task its own.
         let whole_cores = cores / step.tasks.max(1) * threads;
-        step.cpus_per_task =
-            asked.map(|cpus| whole_cores.clamp(cpus, cpus.saturating_mul(threads)));
+        let counts_cores = self.counted == Some(cores);
+        let most = |cpus: usize| {
+            if counts_cores {
+                cpus
+            } else {
+                cpus.div_ceil(threads)
+            }
+            .saturating_mul(threads)
+        };
+        step.cpus_per_task = asked.map(|cpus| whole_cores.clamp(cpus, most(cpus).max(cpus)));
 
         let job_cpus = node.first_threads(&self.of_job, limit);
         let needed = step
@@ -55,16 +61,14 @@ impl SaidOfCpus {
             job_cpus,
             job_has_more_gpus: self.job_has_more_gpus || listed > step.gpus.len(),
             threads_per_core: limit,
-            counts_cores: self.counted == Some(cores),
         };
         step.allocated_cpus = usable;
     }
 }
 
-/// The limit of `--threads-per-core` or `--hint=nomultithread`. Under `--preserve-env`, Slurm does not export it.
+/// The limit of `--threads-per-core` or `--hint=nomultithread`.
 pub(crate) fn threads_per_core(env: &Environment) -> Option<usize> {
-    env.number(Launch::THREADS)
-        .or(env.number("SLURM_THREADS_PER_CORE"))
+    env.number("SLURM_THREADS_PER_CORE")
 }
 
 /// Takes from the step the threads that `--thread-spec` sets aside. Slurm does not say which those are,

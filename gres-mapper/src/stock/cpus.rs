@@ -1,4 +1,4 @@
-//! Which CPUs Slurm gives a step and its tasks, under `CR_Core`, `task/affinity` and the default distribution.
+//! Which CPUs Slurm gives a step and its tasks, under `CR_Core` and `task/affinity`.
 
 use std::collections::VecDeque;
 
@@ -16,8 +16,26 @@ pub struct CpuFlags<'a> {
     pub threads_per_core: Option<usize>,
     /// `--exact`, or `--exclusive` on `srun`
     pub exact: bool,
+    /// `--overcommit`
+    pub overcommit: bool,
     /// `--cpu-bind`
     pub bind: Option<&'a str>,
+    /// The second level of `-m`
+    pub over_sockets: OverSockets,
+}
+
+/// How a step's cores are picked from a node's sockets, and how its tasks are laid out on those.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub enum OverSockets {
+    /// Each task's come from the next socket.
+    #[default]
+    Cyclic,
+    /// Each CPU comes from the next socket.
+    FullyCyclic,
+    /// One socket is filled before the next.
+    Block,
+    /// Cores are picked as for `Cyclic`, and tasks laid out as for `Block`.
+    Plane,
 }
 
 /// What each task is bound to.
@@ -31,13 +49,14 @@ enum Unit {
 /// The cores of each socket.
 type Sockets = Vec<Vec<CpuSet>>;
 
-/// Gives the step its CPUs of `said.of_job`, unless `said.allocated` has them, and its tasks theirs.
+/// Gives the step its CPUs of `said.of_job`, unless `said.allocated` has them, and its tasks theirs. Returns what
+/// Slurm then says.
 pub fn give_cpus(
     node: &Node,
     step: &mut Step,
     flags: &CpuFlags,
     mut said: SaidOfCpus,
-) -> Result<(), Error> {
+) -> Result<SaidOfCpus, Error> {
     if said.allocated.is_empty() {
         said.allocated = pick_cores(node, step, flags, &said.of_job);
     }
@@ -49,6 +68,7 @@ pub fn give_cpus(
         "SLURM_THREADS_PER_CORE",
         text(flags.threads_per_core).as_deref(),
     );
+    step.env.set("SLURM_CPU_BIND", flags.bind);
     said.describe(step, node);
     step.typed_cpu_bind = flags.bind.and_then(cpu_bind::typed_form);
 
@@ -74,8 +94,8 @@ pub fn give_cpus(
         step.cpus = lay_out(&cores, step, flags, unit);
     }
     // Unbound tasks can run on all the step's CPUs.
-    step.cpus.resize(step.tasks, said.allocated);
-    Ok(())
+    step.cpus.resize(step.tasks, said.allocated.clone());
+    Ok(said)
 }
 
 fn by_socket(node: &Node, cpus: &CpuSet) -> Sockets {
@@ -100,7 +120,8 @@ fn pick_cores(node: &Node, step: &Step, flags: &CpuFlags, job: &CpuSet) -> CpuSe
         return job.clone();
     }
     let threads = node.first_threads(job, flags.threads_per_core).len() as usize / cores;
-    let is_whole = (flags.per_task.is_none() && !flags.exact) || step.tasks == cores;
+    let is_whole =
+        ((flags.per_task.is_none() || flags.overcommit) && !flags.exact) || step.tasks == cores;
     let asked = (step.tasks * flags.per_task.unwrap_or(1)).div_ceil(threads);
     let wanted = if is_whole { cores } else { asked };
     let of_gpus = step
@@ -117,7 +138,11 @@ fn pick_cores(node: &Node, step: &Step, flags: &CpuFlags, job: &CpuSet) -> CpuSe
     };
     for part in [&of_gpus, &rest] {
         let sockets = by_socket(node, part);
-        let each = wanted.div_ceil(step.tasks);
+        let each = match flags.over_sockets {
+            OverSockets::Block => cores,
+            OverSockets::FullyCyclic => 1,
+            OverSockets::Cyclic | OverSockets::Plane => wanted.div_ceil(step.tasks),
+        };
         for turn in 0..cores.div_ceil(each) {
             let runs = sockets
                 .iter()
@@ -169,7 +194,13 @@ fn lay_out(cores: &Sockets, step: &Step, flags: &CpuFlags, unit: Unit) -> Vec<Cp
             }
             match free[socket].pop_front() {
                 Some(cpu) => taken.push(cpu),
-                None => socket = (socket + 1) % cores.len(),
+                None => {
+                    socket = (socket + 1) % cores.len();
+                    continue;
+                }
+            }
+            if flags.over_sockets == OverSockets::FullyCyclic && taken.len() < each {
+                socket = (socket + 1) % cores.len();
             }
         }
         let mask = widened(cores, &taken.into_iter().collect(), unit);
@@ -177,7 +208,10 @@ fn lay_out(cores: &Sockets, step: &Step, flags: &CpuFlags, unit: Unit) -> Vec<Cp
             free[socket].retain(|cpu| !mask.contains(*cpu));
         }
         masks.push(mask);
-        socket = (socket + 1) % cores.len();
+        socket = match flags.over_sockets {
+            OverSockets::Cyclic | OverSockets::FullyCyclic => (socket + 1) % cores.len(),
+            OverSockets::Block | OverSockets::Plane => 0,
+        };
     }
     masks
 }

@@ -1,93 +1,210 @@
-//! A whole launch on one node, predicted in one process: Slurm's part, and then the plugin's.
+//! A whole launch on one node, in one process: the plugin's own sequence, over the model of Slurm.
 
-use std::cell::RefCell;
-use std::collections::BTreeSet;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::AtomicU32;
 
-use super::{step_environment, tasks};
-use crate::mapping::{Facts, LocalTasks, Outcome, Question, VETOED, decide};
-use crate::{Error, Node, Policy, Step, Task, Vendor};
+use super::{Bound, bind, step_environment};
+use crate::mapping::audit::Entry;
+use crate::mapping::{LocalStep, Outcome, SharedWords, Slurmstepd, Wanted, before_launch};
+use crate::slurm::{Launch, Said, SaidOfCpus, SrunOptions, release};
+use crate::{DeviceFile, Error, ErrorKind, GresSet, Locality, Mode, Node, Request, Step, Task};
+
+/// A step as Slurm has it on one node, and what may go wrong there.
+#[derive(Clone)]
+pub struct Scene<'a> {
+    /// The node.
+    pub node: &'a Node,
+    /// The step, with the user's environment and the CPUs that Slurm gives its tasks.
+    pub step: Step,
+    /// The options of `srun`; `None` for a batch script.
+    pub options: Option<SrunOptions>,
+    /// The CPUs of the step and its job.
+    pub cpus: SaidOfCpus,
+    /// The rank of each of the node's tasks among those of all nodes.
+    pub ranks: Vec<usize>,
+    /// How many those are.
+    pub all_tasks: usize,
+    /// Whether the plugin uses this Slurm's private interfaces.
+    pub is_checked: bool,
+    /// Whether the plugin can read the node.
+    pub is_readable: bool,
+    /// Whether Slurm constrains only the job, which has these GPUs.
+    pub jobs_filter: Option<GresSet>,
+    /// What happens to a task just before `task_init`. If it says no, the task dies there.
+    pub meddle: fn(&mut Task) -> bool,
+}
 
 /// What a step's tasks end up with.
-#[non_exhaustive]
+#[derive(Debug, Default)]
 pub struct Launched {
-    /// Each task as its program finds it, or as Slurm left it if it does not start.
-    pub tasks: Vec<Task>,
-    /// What the plugin says.
-    pub warnings: Vec<String>,
-    /// Why it would not start the step.
-    pub failure: Option<String>,
+    /// Each task as its program finds it, or as Slurm left it if it does not start, and what the plugin did with it.
+    pub tasks: Vec<(Task, Outcome)>,
+    /// What the plugin writes to the node's log.
+    pub log: Vec<Entry>,
 }
 
-/// Launches the step with the plugin. `binding` is the value of `--gpu-bind`, typed or implied.
-pub fn launch(
-    node: &Node,
-    step: &Step,
-    binding: Option<&str>,
-    policy: Policy,
-) -> Result<Launched, Error> {
-    let mut step = step.clone();
-    step.env = step_environment(node, &step);
-    step.has_rocm = node.gpus.iter().any(|gpu| gpu.vendor == Vendor::Amd);
-    let mut launched = Launched {
-        tasks: tasks(node, &step, if step.lifted { None } else { binding })?,
-        warnings: Vec::new(),
-        failure: None,
-    };
-    let outcomes = outcomes(&Facts::new(policy, &step, Ok(node)), &launched.tasks);
-    for (task, outcome) in launched.tasks.iter_mut().zip(outcomes) {
-        match outcome {
-            Outcome::Start(start) => {
-                task.env.apply(&start.changes);
-                if let Some(affinity) = start.affinity {
-                    task.cpus = affinity.cpus;
-                }
-                launched.warnings.extend(start.warnings);
-            }
-            Outcome::Fail(reason) if reason == VETOED => {}
-            Outcome::Fail(reason) => launched.failure = launched.failure.or(Some(reason)),
+impl<'a> Scene<'a> {
+    /// One in which nothing goes wrong.
+    pub fn new(node: &'a Node, step: Step, options: Option<SrunOptions>, cpus: SaidOfCpus) -> Self {
+        Self {
+            ranks: (0..step.tasks).collect(),
+            all_tasks: step.tasks,
+            is_checked: step.slurm.is_none_or(release::is_checked),
+            node,
+            step,
+            options,
+            cpus,
+            is_readable: true,
+            jobs_filter: None,
+            meddle: |_| true,
         }
     }
-    Ok(launched)
-}
 
-/// Tasks that take turns cannot wait for each other. So each is told that all say yes, and if one
-/// then says no, they all start over knowing that.
-fn outcomes(facts: &Facts, tasks: &[Task]) -> Vec<Outcome> {
-    let mut denied = Vec::new();
-    loop {
-        let turns = Turns {
-            denied: &denied,
-            newly_denied: RefCell::default(),
-            topics: RefCell::default(),
+    /// Launches the step with the plugin, which has these `words`.
+    pub fn launch(&self, words: Request) -> Result<Launched, Error> {
+        let mut step = self.step.clone();
+        step.env.apply(&before_launch(&step.env));
+        let launch = self
+            .options
+            .as_ref()
+            .map(|options| Launch::new(options, &step.env));
+        let tres_bind = launch.as_ref().map_or("", |launch| &launch.tres_bind);
+        step.sharing = Some(launch.as_ref().is_some_and(|launch| launch.sharing));
+        let bound = bind(self.node, &step, tres_bind)?;
+
+        let said = self.said(&step, launch.clone());
+        let stepd = Model {
+            scene: self,
+            last_allowed: RefCell::new(step.gpus.clone()),
+            is_lifted: Cell::new(false),
         };
-        let outcomes = tasks.iter().map(|task| decide(facts, task, &turns).outcome);
-        let outcomes = outcomes.collect();
-        // Answers to a later question rest on the verdict on an earlier one.
-        match turns.newly_denied.take().first() {
-            Some(question) => denied.push(*question),
-            None => return outcomes,
+        let mut local = (words.mode != Mode::Off).then(|| LocalStep::begin(words, &said, &stepd));
+        let mut tasks = Vec::new();
+        for Bound { mut task, allowed } in bound {
+            stepd.last_allowed.replace(allowed);
+            if let Some(gpus) = &self.jobs_filter {
+                task.open = self.node.open_with(gpus);
+            } else if stepd.is_lifted.get() {
+                task.open = self.node.open_with(&step.gpus);
+            }
+            if let Some(local) = &mut local {
+                local.add_task(task.rank, || Some(task.cpus.clone()), &stepd);
+            }
+            tasks.push(task);
+        }
+
+        let mut launched = Launched::default();
+        for mut task in tasks {
+            task.env
+                .set("SLURM_PROCID", Some(&self.ranks[task.rank].to_string()));
+            task.env
+                .set("SLURM_STEP_NUM_TASKS", Some(&self.all_tasks.to_string()));
+            task.env_file = Some("/usr/share/gpu-remap/apptainer.env".to_owned());
+            task.mps.folder_stem = Some("/tmp/gpu-remap-mps.UID/JOB.STEP".to_owned());
+            if !(self.meddle)(&mut task) {
+                continue;
+            }
+            let mut outcome = Outcome::Start(Default::default());
+            if let Some(local) = &local {
+                let decision = local.start_task(&task);
+                launched.log.extend(decision.log);
+                outcome = decision.outcome;
+            }
+            if let Outcome::Start(start) = &outcome {
+                task.env.apply(&start.changes);
+                if let Some(affinity) = &start.affinity {
+                    task.cpus = affinity.cpus.clone();
+                }
+            }
+            launched.tasks.push((task, outcome));
+        }
+        launched.log.extend(local.iter().flat_map(LocalStep::end));
+        Ok(launched)
+    }
+
+    fn said(&self, step: &Step, launch: Option<Launch>) -> Said {
+        let is_unchecked = !self.is_checked;
+        let mut env = step_environment(self.node, step);
+        match &launch {
+            Some(launch) => env.set("SLURM_TRES_BIND", Some(&launch.tres_bind)),
+            None => env.set("SLURM_JOB_GPUS", Some(&step.gpus.to_string())),
+        }
+        Said {
+            is_job: launch.is_none(),
+            tasks: step.tasks,
+            version: step.slurm,
+            is_unchecked,
+            env,
+            launch: launch.filter(|_| !is_unchecked),
+            driver: self.node.gpus.first().map(|gpu| gpu.vendor),
+            first_by_name: step.first_node.clone(),
         }
     }
 }
 
-struct Turns<'a> {
-    denied: &'a [Question],
-    newly_denied: RefCell<BTreeSet<Question>>,
-    topics: RefCell<BTreeSet<String>>,
+/// `slurmstepd`, as the sequence meets it.
+struct Model<'a> {
+    scene: &'a Scene<'a>,
+    last_allowed: RefCell<GresSet>,
+    is_lifted: Cell<bool>,
 }
 
-impl LocalTasks for Turns<'_> {
-    fn all_say(&self, question: Question, yes: bool) -> Option<bool> {
-        if self.denied.contains(&question) {
-            return Some(false);
+impl Slurmstepd for Model<'_> {
+    /// It gives no more than the real one would, so that a mapping which needs more goes wrong here too.
+    fn read_node(&self, _: &Step, wanted: Wanted) -> Result<Node, Error> {
+        if !self.scene.is_readable {
+            return Err(Error::new(ErrorKind::Driver, "the driver is sick"));
         }
-        if !yes {
-            self.newly_denied.borrow_mut().insert(question);
+        let mut node = self.scene.node.clone();
+        node.cores.clear();
+        if !wanted.topology {
+            node.domains.clear();
+            node.gpus
+                .iter_mut()
+                .for_each(|gpu| gpu.locality = Locality::default());
         }
-        Some(yes)
+        if !wanted.ports {
+            node.ports.clear();
+        }
+        Ok(node)
     }
 
-    fn is_first(&self, topic: &str) -> bool {
-        self.topics.borrow_mut().insert(topic.to_owned())
+    fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
+        node.open_with(
+            self.scene
+                .jobs_filter
+                .as_ref()
+                .unwrap_or(&self.scene.step.gpus),
+        )
+    }
+
+    fn read_cpus(&self, node: &mut Node, _: Wanted) -> SaidOfCpus {
+        node.cores = self.scene.node.cores.clone();
+        if self.scene.is_checked {
+            self.scene.cpus.clone()
+        } else {
+            SaidOfCpus::default()
+        }
+    }
+
+    fn last_allowed(&self) -> Option<GresSet> {
+        let has_filters = self.scene.node.constrained && self.scene.jobs_filter.is_none();
+        let allowed = if has_filters {
+            self.last_allowed.borrow().clone()
+        } else {
+            GresSet::default()
+        };
+        self.scene.is_checked.then_some(allowed)
+    }
+
+    fn lift_binding(&self) -> bool {
+        self.is_lifted.set(self.scene.is_checked);
+        self.scene.is_checked
+    }
+
+    fn share(&self, count: usize) -> Option<SharedWords> {
+        Some(Box::new(
+            (0..count).map(|_| AtomicU32::new(0)).collect::<Vec<_>>(),
+        ))
     }
 }

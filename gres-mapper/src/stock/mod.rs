@@ -3,13 +3,15 @@
 mod cpus;
 mod launch;
 
-pub use cpus::{CpuFlags, give_cpus};
-pub use launch::{Launched, launch};
+pub use cpus::{CpuFlags, OverSockets, give_cpus};
+pub use launch::{Launched, Scene};
 
-use crate::slurm::release::{BINDS_LONE_TASK, SHARING_BY_POSITION, WHOLE_MASKS};
+use crate::slurm::release::{BINDS_LONE_TASK, SHARING_BY_POSITION, USUAL, WHOLE_MASKS};
 use crate::slurm::{Binding, listed_gpus};
 use crate::text::listed;
-use crate::{CpuSet, Environment, Error, ErrorKind, GresIndex, Node, SlurmVersion, Step, Task};
+use crate::{
+    CpuSet, Environment, Error, ErrorKind, GresIndex, GresSet, Node, SlurmVersion, Step, Task,
+};
 
 /// A binding, with the numbers that `map_gpu` or `mask_gpu` gives each task.
 struct Bind {
@@ -17,12 +19,12 @@ struct Bind {
     listed: Vec<Vec<u32>>,
 }
 
-/// Parses a value of `--gpu-bind` for so many tasks.
-fn parse(form: &str, tasks: usize) -> Result<Bind, Error> {
-    let tres_bind = format!("gres/gpu:{form}");
-    let binding = Binding::parse(&tres_bind, false);
+/// Parses a value of `--tres-bind` for so many tasks.
+fn parse(tres_bind: &str, tasks: usize) -> Result<Bind, Error> {
+    let form = tres_bind.trim_start_matches("gres/gpu:");
+    let binding = Binding::parse(tres_bind, false);
     let listed = match binding {
-        Binding::Map | Binding::Mask => listed_gpus(&tres_bind, tasks),
+        Binding::Map | Binding::Mask => listed_gpus(tres_bind, tasks),
         Binding::Other | Binding::Shared => None,
         _ => Some(Vec::new()),
     };
@@ -38,8 +40,21 @@ fn parse(form: &str, tasks: usize) -> Result<Bind, Error> {
 }
 
 /// The tasks as Slurm starts them under this `--gpu-bind`.
-pub fn tasks(node: &Node, step: &Step, mut binding: Option<&str>) -> Result<Vec<Task>, Error> {
-    let slurm = step.slurm.unwrap_or(SlurmVersion::new(24, 11, 5));
+pub fn tasks(node: &Node, step: &Step, binding: Option<&str>) -> Result<Vec<Task>, Error> {
+    let tres_bind = binding.map_or(String::new(), |form| format!("gres/gpu:{form}"));
+    let bound = bind(node, step, &tres_bind)?;
+    Ok(bound.into_iter().map(|bound| bound.task).collect())
+}
+
+/// A task, and the GPUs that Slurm would let it open.
+struct Bound {
+    task: Task,
+    allowed: GresSet,
+}
+
+fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> {
+    let mut binding = Some(tres_bind).filter(|binding| !binding.is_empty());
+    let slurm = step.slurm.unwrap_or(USUAL);
     let mut bind = binding.map(|form| parse(form, step.tasks)).transpose()?;
     if step.tasks == 1 && slurm < BINDS_LONE_TASK {
         binding = None;
@@ -80,18 +95,15 @@ pub fn tasks(node: &Node, step: &Step, mut binding: Option<&str>) -> Result<Vec<
             }
         }
         let mut env = with_variables(node, step, &told);
-        env.set(
-            "SLURMD_TRES_BIND",
-            binding.map(|form| format!("gres/gpu:{form}")).as_deref(),
-        );
-        let allowed: Vec<GresIndex> = (if sharing { &gpus } else { own })
+        env.set("SLURMD_TRES_BIND", binding);
+        let allowed: GresSet = (if sharing { &gpus } else { own })
             .iter()
             .copied()
             .map(GresIndex)
             .collect();
         let mut task = Task::new(rank, node.open_with(&allowed), env);
         task.cpus = step.cpus.get(rank).cloned().unwrap_or_default();
-        task
+        Bound { task, allowed }
     };
     Ok((0..step.tasks).map(task).collect())
 }

@@ -1,11 +1,11 @@
 //! What an audit finds, and how the log puts it.
 
-use gres_mapper::mapping::audit::{self, Subject};
-use gres_mapper::slurm::stock;
+use gres_mapper::mapping::audit::{self, Entry, Subject};
+use gres_mapper::stock;
 use gres_mapper::text::listed;
 use gres_mapper::{Error, ErrorKind, Node, Vendor};
 
-use crate::scene::{mapped, node_of, step, task};
+use crate::scene::{mapped, node_of, request, step, task};
 
 #[test]
 fn it_finds_the_gpus_that_each_task_lacks() {
@@ -42,7 +42,7 @@ fn it_finds_the_gpus_that_each_task_lacks() {
         let mut step = step(gpus, 2);
         step.sharing = Some(sharing);
         step.cpus = vec!["0".parse().unwrap(); 2];
-        let plan = gres_mapper::plan(&node, &step, audit::request()).unwrap();
+        let plan = gres_mapper::plan(&node, &step, request("default=repair")).unwrap();
         let lost = stock::tasks(&node, &step, binding)
             .unwrap()
             .into_iter()
@@ -75,16 +75,16 @@ fn each_line_is_one_line() {
     };
     let about = "job=12 step=batch uid=2000 gpus=1,2,3,7";
     assert_eq!(
-        subject.audit_line(&"2,1".parse().unwrap()),
+        subject.line(&Entry::Audit("2,1".parse().unwrap())),
         format!("gpu-remap: audit {about} lost=1,2")
     );
     assert_eq!(
-        subject.audit_line(&"".parse().unwrap()),
+        subject.line(&Entry::Audit("".parse().unwrap())),
         format!("gpu-remap: audit {about} lost=none")
     );
     let error = Error::new(ErrorKind::InvalidInput, "a\nb\u{2028}%s");
     assert_eq!(
-        subject.unmapped_line(&error),
+        subject.line(&Entry::Unmapped(error)),
         format!(r"gpu-remap: unmapped {about}: a\nb\u{{2028}}%s")
     );
 }

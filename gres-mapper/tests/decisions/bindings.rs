@@ -1,8 +1,7 @@
 //! How a binding is read, and which GPUs it means.
 
-use gres_mapper::slurm::{
-    Binding, SiteArgument, cpu_bind, gpus_per_task, is_relevant, listed_gpus, release,
-};
+use gres_mapper::slurm::{Binding, SiteArgument, cpu_bind, gpus_per_task, listed_gpus, release};
+use gres_mapper::variables::is_relevant;
 use gres_mapper::{ErrorKind, Node, examples};
 
 use crate::scene::{env, request, step, task, warnings};
@@ -89,24 +88,22 @@ fn every_form_of_cpu_bind() {
 #[test]
 fn what_slurm_meant_for_a_bound_task_that_can_open_the_whole_step() {
     for (constrained, sharing, slurm, held, told, expected) in [
-        (true, None, Some("24.11"), "1,3,5", "1", Ok("3")),
-        (true, None, Some("24.05.2"), "1,3,5", "1", Ok("3")),
-        (true, None, Some("24.05.1"), "1,3,5", "1", Ok("1")),
-        (true, None, None, "1,3,5", "1", Err("version")),
-        (true, None, None, "0-2", "1", Ok("1")),
+        (true, Some(true), Some("24.11"), "1,3,5", "1", Ok("3")),
+        (true, Some(true), Some("24.05.2"), "1,3,5", "1", Ok("3")),
+        (true, Some(true), Some("24.05.1"), "1,3,5", "1", Ok("1")),
+        // Of an unknown release: what the runtime takes the number for, unless it cannot be that.
+        (true, Some(true), None, "1,3,5", "1", Ok("3")),
+        (true, Some(true), None, "1,3,5", "3", Ok("3")),
+        (true, Some(true), None, "0-2", "1", Ok("1")),
+        // Without sharing, the number only counts, and the binding gives task 0 the first.
+        (true, Some(false), None, "1,3,5", "3", Ok("1")),
         (true, None, None, "1,3,5", "0,1,2", Ok("1,3,5")),
         (true, None, None, "5", "x", Ok("5")),
         (true, None, None, "1,3", "x", Err("does not list")),
         (false, Some(false), None, "1,3,5", "1", Ok("1")),
         (false, Some(true), Some("24.11"), "1,3,5", "1", Ok("3")),
-        (
-            false,
-            None,
-            Some("24.11"),
-            "1,3,5",
-            "1",
-            Err("allow-task-sharing"),
-        ),
+        (false, None, Some("24.11"), "1,3,5", "1", Ok("1")),
+        (false, None, Some("24.11"), "1,3,5", "2", Ok("5")),
         (false, Some(false), None, "1,3,5", "2", Err("it names 2")),
     ] {
         let mut node = Node::uniform(8);
@@ -141,6 +138,7 @@ fn what_slurm_meant_for_a_bound_task_that_can_open_the_whole_step() {
 fn under_sharing_closest_goes_by_the_gpus_real_cpus() {
     let node = examples::node("dgx-h100").unwrap();
     let mut step = step("1,5", 2);
+    step.sharing = Some(true);
     step.cpus = vec!["60".parse().unwrap(), "200".parse().unwrap()];
     let plan = gres_mapper::plan(&node, &step, request("repair")).unwrap();
     for (rank, binding, expected) in [
@@ -159,20 +157,21 @@ fn under_sharing_closest_goes_by_the_gpus_real_cpus() {
 }
 
 #[test]
-fn placement_leaves_a_map_and_bound_shards_alone() {
-    let node = Node::uniform(4);
+fn placement_leaves_alone_a_binding_that_only_the_task_knows_of() {
+    let mut node = Node::uniform(4);
+    node.constrained = false;
     for (held, binding, expected) in [
         (
             "0,1",
             "gres/gpu:map_gpu:1,0",
-            "does not override map_gpu or mask_gpu, so Slurm's choice of GPUs stays; add --gpu-bind=none",
+            "was not told of the step's binding, so Slurm's choice of GPUs stays; add --gpu-bind=none",
         ),
         (
             "0,1",
             "gres/mps:per_task:1",
             "lie on each GPU, so Slurm's choice of GPUs stays; add --tres-bind=gres/shard:none",
         ),
-        ("0", "gres/mps:per_task:1", ""),
+        ("1", "gres/mps:per_task:1", ""),
     ] {
         let step = step(held, 2);
         let said = warnings(
@@ -197,7 +196,7 @@ fn placement_leaves_a_map_and_bound_shards_alone() {
 fn the_plugin_reads_only_what_it_needs_and_trusts_only_checked_releases() {
     let names = [
         "LOCAL_RANK",
-        "APPTAINERENV_HIP_VISIBLE_DEVICES",
+        "APPTAINER_ENV_FILE",
         "GPU_REMAP_UNDO",
         "SLURM_TRES_BIND_HET_GROUP_3",
         "PATH",

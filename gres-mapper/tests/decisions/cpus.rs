@@ -1,8 +1,10 @@
 //! The word `cpus`: which CPUs each task gets, and what it is told of them.
 
-use gres_mapper::mapping::{MemoryBinding, Outcome, Start};
-use gres_mapper::slurm::cpu_bind::{typed_form, usable_threads};
-use gres_mapper::{CpuSet, Node, Peers, Request, Step, StepKind, Task, examples};
+use gres_mapper::mapping::{Affinity, MemoryBinding, Outcome, Start};
+use gres_mapper::slurm::SaidOfCpus;
+use gres_mapper::slurm::cpu_bind::typed_form;
+use gres_mapper::stock::Scene;
+use gres_mapper::{CpuSet, Node, Request, Step, StepKind, Task, examples};
 
 use crate::scene::{assert_has, env, mapped, request, step, task, warnings};
 
@@ -38,12 +40,9 @@ fn shares(node: &Node, step: &Step, words: &str) -> String {
     (0..step.tasks).map(share).collect::<Vec<_>>().join(" ")
 }
 
-fn start(node: &Node, step: &Step, words: &str, task: &Task) -> Start {
+fn affinity(node: &Node, step: &Step, words: &str, task: &Task) -> Option<Affinity> {
     let plan = gres_mapper::plan(node, step, request(words)).unwrap();
-    match Outcome::new(request(words), &task.env, plan.map(task)) {
-        Outcome::Start(start) => start,
-        Outcome::Fail(reason) => panic!("{reason}"),
-    }
+    plan.map(task).unwrap().affinity
 }
 
 #[test]
@@ -237,15 +236,14 @@ fn cpus_stay_where_they_were_listed_are_unknown_or_the_tasks_are_not_placed() {
     }
 
     let mut step = step_on("0,3", 2, "0-63");
-    let mut confined = task(
+    let confined = task(
         &node,
         &step,
         0,
         "SLURMD_TRES_BIND=gres/gpu:closest SLURM_STEP_GPUS=0,3",
     );
-    confined.peers = Peers::Confined;
-    let kept = start(&node, &step, "per-task,cpus", &confined);
-    assert!(kept.affinity.is_none() && kept.warnings[1].contains("keep their CPUs"));
+    assert_eq!(affinity(&node, &step, "per-task,cpus", &confined), None);
+    assert!(warnings(&node, &step, "per-task,cpus", &confined).contains("keep their CPUs"));
     step.kind = StepKind::Launcher;
     assert_eq!(shares(&node, &step, "per-task,cpus"), "0,3@- 0,3@-");
 }
@@ -288,13 +286,12 @@ fn slurms_variables_and_local_memory_follow_the_task() {
             Some(true),
         ),
     ] {
-        let affinity = start(
+        let affinity = affinity(
             &node,
             &step,
             "per-task,cpus",
             &task(&node, &step, 0, variables),
-        )
-        .affinity;
+        );
         assert_eq!(
             affinity.unwrap().memory,
             prefer.map(|prefer| MemoryBinding {
@@ -313,14 +310,15 @@ fn a_step_uses_only_the_threads_that_it_asked_for() {
         (4, "SLURM_THREADS_PER_CORE=2", "0-1,64-65"),
         (2, "", "0-1,64-65"),
     ] {
-        let allocated = "0-1,64-65".parse().unwrap();
-        let usable = usable_threads(
-            &node("perlmutter", 2),
-            &allocated,
-            Some(counted),
-            &env(variables),
-        );
-        assert_eq!(usable.to_string(), expected);
+        let said = SaidOfCpus {
+            allocated: "0-1,64-65".parse().unwrap(),
+            counted: Some(counted),
+            ..SaidOfCpus::default()
+        };
+        let mut step = step("0", 1);
+        step.env = env(variables);
+        said.describe(&mut step, &node("perlmutter", 2));
+        assert_eq!(step.allocated_cpus.to_string(), expected);
     }
 }
 
@@ -335,7 +333,7 @@ fn a_preferred_domain_is_the_gpus_unless_the_task_is_all_on_another_socket() {
             0,
             "SLURM_MEM_BIND_TYPE=local SLURM_MEM_BIND_PREFER=prefer",
         );
-        let affinity = start(&node, &step, "per-task,cpus", &task).affinity;
+        let affinity = affinity(&node, &step, "per-task,cpus", &task);
         assert_eq!(affinity.unwrap().memory.unwrap().domains, [expected]);
     }
 }
@@ -344,33 +342,26 @@ fn a_preferred_domain_is_the_gpus_unless_the_task_is_all_on_another_socket() {
 fn verbose_says_how_near_the_task_is() {
     // Task 0 runs on `own`, and its GPU is GPU 0, in domain 3.
     for (words, cpus, own, expected) in [
-        (
-            "repair",
-            "0-63",
-            "47-48",
-            "it runs on CPUs 47-48, near its GPU (1 of 2 local);",
-        ),
-        (
-            "repair",
-            "0-63",
-            "0",
-            "it runs on CPU 0, far from its GPU (0 of 1 local); use --gpu-remap=per-task,cpus;",
-        ),
-        ("repair", "0-63", "", "it runs on CPU 50, near its GPU"),
-        (
-            "per-task,cpus",
-            "32-63",
-            "0",
-            "CPUs 48-63, near its GPU (16 of 16 local);",
-        ),
+        ("repair", "0-63", "47-48", "CPUs 47-48, near"),
+        ("repair", "0-63", "0", "CPUs 0, far"),
+        ("repair", "0-63", "50", "CPUs 50, near"),
+        ("per-task,cpus", "32-63", "0", "CPUs 48-63, near"),
     ] {
         let (node, mut step) = (node("perlmutter", 1), step_on("0,1", 2, cpus));
-        step.cpus = vec!["50".parse().unwrap(); 2];
-        let mut task = task(&node, &step, 0, "");
-        task.cpus = own.parse().unwrap();
-        let report = start(&node, &step, &format!("{words},verbose"), &task)
-            .report
-            .unwrap();
+        step.cpus = vec![own.parse().unwrap(); 2];
+        let said = SaidOfCpus {
+            allocated: step.allocated_cpus.clone(),
+            ..SaidOfCpus::default()
+        };
+        let scene = Scene::new(&node, step, Some(Default::default()), said);
+        let launched = scene.launch(request(&format!("{words},verbose"))).unwrap();
+        let Outcome::Start(Start {
+            report: Some(report),
+            ..
+        }) = &launched.tasks[0].1
+        else {
+            panic!("there is no report");
+        };
         assert!(report.contains(expected), "{report}");
     }
 }

@@ -1,7 +1,7 @@
 //! Which CPUs `exec` takes to be its step's, or its launcher's.
 
+use gres_mapper::inference::{CpuView, NodeView, Process};
 use gres_mapper::mapping::Outcome;
-use gres_mapper::slurm::inference::{CpuView, NodeView, Process};
 
 use crate::inference::{here, process};
 use crate::scene::{env, request};
@@ -26,7 +26,9 @@ fn view(cpuset: &str, launchers: &str) -> NodeView {
 
 /// Its new CPUs, or else the warning.
 fn moved(process: &Process, here: &NodeView) -> String {
-    let Outcome::Start(start) = process.map(here, request("per-task,cpus")).unwrap() else {
+    let Outcome::Start(start) =
+        process.decide(Ok(here), request("per-task,cpus"), Default::default())
+    else {
         panic!("it does not start")
     };
     start

@@ -1,6 +1,6 @@
 //! Which GPUs `show` and `doctor` expect a task to have.
 
-use gres_mapper::slurm::inference::{NodeView, Process, are_shared_out};
+use gres_mapper::inference::{NodeView, Process, are_shared_out};
 use gres_mapper::text::listed;
 
 use crate::inference::{here, process};
@@ -112,7 +112,7 @@ fn a_task_is_told_how_near_it_is_to_the_gpu_at_its_rank() {
     here.cpus.own = "0-3".parse().unwrap();
     let nearness = |rank| {
         let variables = "SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=0,4 CUDA_VISIBLE_DEVICES=0,1";
-        process(rank, false, variables).nearness(&here).unwrap()
+        process(rank, false, variables).own_gpus(&here).1.unwrap()
     };
     assert!(nearness(0).is_near() && nearness(0).remedy().is_none());
     assert_eq!(nearness(1).remedy(), Some("use --gpu-remap=per-task,cpus"));

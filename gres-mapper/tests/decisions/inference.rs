@@ -1,8 +1,10 @@
 //! What `exec` makes of a task, from facts alone.
 
+use gres_mapper::inference::{Blind, CpuView, Met, NodeView, Process, SlurmTask, adopt_names};
 use gres_mapper::mapping::{Outcome, Record};
-use gres_mapper::slurm::inference::{CpuView, NodeView, Process, SlurmTask, adopt_names};
-use gres_mapper::{Environment, GresSet, Node, Request};
+use gres_mapper::{Environment, GresSet, Node, Request, stock};
+
+use crate::scene::step;
 
 const PID: u32 = 50;
 
@@ -26,27 +28,21 @@ pub fn here(held: &str) -> NodeView {
     let mut node = Node::uniform(8);
     node.constrained = !held.is_empty();
     let open = node.open_with(&held.parse::<GresSet>().unwrap());
-    let slurm = "24.11".parse().ok();
     NodeView {
         node,
         open,
         absent: None,
         has_slurm_files: true,
-        has_cores: false,
-        job_gpus: None,
-        slurm,
+        met: Met::default(),
         online: (0..2).collect(),
         cpus: CpuView::default(),
-        first_node: None,
     }
 }
 
 /// `CUDA_VISIBLE_DEVICES` after `exec`, and what it said.
 pub fn exec(words: &str, process: &Process, here: &NodeView) -> (String, String) {
     let request: Request = words.parse().unwrap();
-    let outcome = process
-        .map(here, request)
-        .unwrap_or_else(|error| Outcome::new(request, &process.env, Err(error)));
+    let outcome = process.decide(Ok(here), request, Blind::default());
     let mut env = process.env.clone();
     let said = match outcome {
         Outcome::Fail(reason) => reason,
@@ -58,114 +54,268 @@ pub fn exec(words: &str, process: &Process, here: &NodeView) -> (String, String)
     (env.get("CUDA_VISIBLE_DEVICES").unwrap().to_owned(), said)
 }
 
-/// What Slurm tells a task that it bound to one of `count` GPUs, on a node without ConstrainDevices.
-fn bound_to(number: u32, count: u32) -> String {
-    let told = format!("CUDA_VISIBLE_DEVICES={number} SLURM_STEP_GPUS={number}");
-    format!("{told} SLURM_GPUS_ON_NODE={count} SLURMD_TRES_BIND=gres/gpu:per_task:1")
+/// A node's tasks that each run `exec`, as the model of Slurm starts them.
+struct Execs {
+    constrained: bool,
+    /// What `scontrol` says.
+    job: Option<&'static str>,
+    step: &'static str,
+    sharing: bool,
+    slurm: &'static str,
+    is_jobs_filter: bool,
+}
+
+const UNCONSTRAINED: Execs = Execs {
+    constrained: false,
+    job: None,
+    step: "1-3,7",
+    sharing: false,
+    slurm: "24.11.5",
+    is_jobs_filter: false,
+};
+
+impl Execs {
+    /// Each task's list, all that they said, and whether Slurm was asked.
+    fn run(&self, tasks: usize, binding: &str, words: &str) -> (String, String, bool) {
+        let mut node = Node::uniform(8);
+        node.constrained = self.constrained;
+        let mut step = step(self.step, tasks);
+        (step.sharing, step.slurm) = (Some(self.sharing), self.slurm.parse().ok());
+        let mut all = Vec::new();
+        for task in stock::tasks(&node, &step, Some(binding)).unwrap() {
+            let names = [
+                "CUDA_VISIBLE_DEVICES",
+                "SLURM_STEP_GPUS",
+                "SLURMD_TRES_BIND",
+            ];
+            let told = names.map(|name| {
+                task.env
+                    .get(name)
+                    .map_or(String::new(), |value| format!("{name}={value}"))
+            });
+            let ranks = gres_mapper::text::listed(0..tasks);
+            let variables = format!(
+                "{} SLURM_GTIDS={ranks} SLURM_GPUS_ON_NODE={} SLURM_JOB_GPUS=0",
+                told.join(" "),
+                step.gpus.len()
+            );
+            let open = if self.is_jobs_filter {
+                node.open_with(&step.gpus)
+            } else {
+                task.open
+            };
+            all.push((
+                process(task.rank, false, &variables),
+                NodeView {
+                    node: node.clone(),
+                    open,
+                    ..here("")
+                },
+            ));
+        }
+
+        let brought: Vec<_> = all
+            .iter()
+            .filter_map(|(process, here)| process.brings(here))
+            .collect();
+        assert!(
+            [0, tasks].contains(&brought.len()),
+            "some tasks would wait in vain"
+        );
+        let mut was_asked = false;
+        let mut met = Met::default();
+        if !brought.is_empty() {
+            met = all[0]
+                .0
+                .conclude(&all[0].1, &brought, !words.starts_with("repair"), || {
+                    was_asked = true;
+                    self.job.map(|list| list.parse().unwrap())
+                });
+        }
+        let answers = all.into_iter().map(|(process, here)| {
+            exec(
+                words,
+                &process,
+                &NodeView {
+                    met: met.clone(),
+                    ..here
+                },
+            )
+        });
+        let (lists, said): (Vec<_>, Vec<_>) = answers.unzip();
+        (lists.join(" "), said.concat(), was_asked)
+    }
+}
+
+fn quietly(lists: &str, was_asked: bool) -> (String, String, bool) {
+    (lists.to_owned(), String::new(), was_asked)
 }
 
 #[test]
-fn an_inherited_list_of_the_jobs_gpus_is_not_trusted() {
-    let task = process(
-        1,
-        false,
-        &format!(
-            "{} SLURM_JOB_GPUS=1,2 SLURM_JOB_NUM_NODES=1",
-            bound_to(6, 2)
-        ),
+fn slurm_is_not_asked_what_the_tasks_numbers_tell() {
+    assert_eq!(
+        UNCONSTRAINED.run(4, "per_task:1", "repair"),
+        quietly("1 2 3 7", false)
     );
     assert_eq!(
-        exec("per-task,strict", &task, &here("")),
-        ("6".into(), String::new())
+        UNCONSTRAINED.run(2, "per_task:2", "by-rank"),
+        quietly("1,2,3,7 1,2,3,7", false)
     );
-    assert!(
-        exec("by-rank", &task, &here(""))
-            .1
-            .contains("add --gpu-bind=none")
+    assert_eq!(
+        UNCONSTRAINED.run(2, "none", "per-task"),
+        quietly("1,2 3,7", false)
     );
-    for doubling_up in ["single:2", "per_task:2"] {
-        let task = process(
-            1,
-            false,
-            &format!("SLURMD_TRES_BIND=gres/gpu:{doubling_up} {}", bound_to(6, 2)),
-        );
-        assert!(
-            exec("per-task", &task, &here(""))
-                .1
-                .contains("not remapped")
-        );
-    }
+    assert_eq!(
+        UNCONSTRAINED.run(2, "map_gpu:7,1", "repair"),
+        quietly("7 1", false)
+    );
+    let whole_node = Execs {
+        step: "0-7",
+        sharing: true,
+        ..UNCONSTRAINED
+    };
+    assert_eq!(
+        whole_node.run(2, "per_task:4", "per-task"),
+        quietly("0,1,2,3 4,5,6,7", false)
+    );
 }
 
 #[test]
-fn under_sharing_all_tasks_move_or_none_does_and_then_it_warns() {
-    for (job, expected) in [
-        (Some("4-7"), "4 5 6 7"),
-        (Some("1-3,7"), "0 1 2 3"),
-        (Some("3-7"), "0 1 2 3"),
-        (None, "0 1 2 3"),
+fn under_sharing_the_jobs_gpus_put_every_task_right() {
+    for (step, each, all) in [
+        ("4-7", "4 5 6 7", "4,5,6,7"),
+        ("1-3,7", "1 2 3 7", "1,2,3,7"),
+        ("0-3", "0 1 2 3", "0,1,2,3"),
     ] {
-        let here = NodeView {
-            job_gpus: job.map(|list| list.parse().unwrap()),
-            ..here("")
+        let execs = Execs {
+            job: Some(step),
+            step,
+            sharing: true,
+            ..UNCONSTRAINED
         };
-        let answers: Vec<_> = (0..4)
-            .map(|at| exec("repair", &process(0, false, &bound_to(at, 4)), &here))
-            .collect();
+        assert_eq!(execs.run(4, "per_task:1", "repair"), quietly(each, true));
+        assert_eq!(execs.run(4, "none", "per-task"), quietly(each, true));
         assert_eq!(
-            answers
-                .iter()
-                .map(|(list, _)| list.as_str())
-                .collect::<Vec<_>>()
-                .join(" "),
-            expected
-        );
-        assert!(
-            answers
-                .iter()
-                .all(|(_, said)| said.is_empty() == (job == Some("4-7"))),
-            "{answers:?}"
+            execs.run(2, "none", "repair"),
+            quietly(&[all; 2].join(" "), true)
         );
     }
 }
 
 #[test]
-fn a_task_that_was_given_the_whole_step_is_not_placed_while_its_peer_cannot_be() {
-    let whole = "SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5 SLURMD_TRES_BIND=gres/gpu:per_task:2";
-    for (held, list) in [("4,5", "0,1"), ("", "4,5")] {
-        let task = process(0, false, &format!("{whole} CUDA_VISIBLE_DEVICES={list}"));
-        let (after, said) = exec("per-task", &task, &here(held));
-        assert!(
-            after == list && said.contains("Slurm's choice of GPUs stays"),
-            "{after} {said}"
-        );
-    }
-}
+fn what_slurm_cannot_tell_either_is_not_guessed() {
+    let part = Execs {
+        job: Some("1-7"),
+        step: "4,5",
+        sharing: true,
+        ..UNCONSTRAINED
+    };
+    assert!(
+        part.run(2, "none", "per-task")
+            .1
+            .starts_with("Slurm names GPUs 0,1, but the job has 1,2,3")
+    );
+    let (lists, said, _) = Execs { job: None, ..part }.run(2, "per_task:1", "repair");
+    assert!(lists == "0 1" && said.contains("scontrol does not answer"));
 
-#[test]
-fn closest_is_placed_only_where_it_gives_every_task_the_same() {
-    let closest = "SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5 CUDA_VISIBLE_DEVICES=0,1 SLURMD_TRES_BIND=gres/gpu:closest";
-    for (has_cores, cpus, expected) in [
-        (false, "0,1", "0"),
-        (true, "1,1", "0"),
-        (true, "0,1", "0,1"),
+    let part = Execs {
+        sharing: false,
+        step: "4-7",
+        ..part
+    };
+    assert_eq!(
+        part.run(2, "per_task:1", "per-task,strict"),
+        quietly("4 5", true)
+    );
+    for (binding, words, lists) in [
+        ("per_task:1", "by-rank", "4 5"),
+        ("single:2", "per-task", "4 4"),
     ] {
-        let task = process(
-            0,
-            false,
-            &format!("{closest} SLURM_CPU_BIND_TYPE=map_cpu: SLURM_CPU_BIND_LIST={cpus}"),
+        let ended = part.run(2, binding, words);
+        assert!(
+            ended.0 == lists && ended.1.contains("add --gpu-bind=none"),
+            "{ended:?}"
         );
-        assert_eq!(
-            exec(
-                "per-task",
-                &task,
-                &NodeView {
-                    has_cores,
-                    ..here("4,5")
-                }
-            )
-            .0,
-            expected
+    }
+}
+
+#[test]
+fn bound_tasks_are_placed_only_if_none_is_confined() {
+    let execs = Execs {
+        constrained: true,
+        step: "4,5",
+        ..UNCONSTRAINED
+    };
+    assert_eq!(
+        execs.run(2, "closest", "per-task,strict"),
+        quietly("0 1", false)
+    );
+    for (binding, lists) in [
+        ("mask_gpu:3,1", "0,1 0"),
+        ("mask_gpu:1,2", "0 0"),
+        ("per_task:1", "0 0"),
+    ] {
+        for words in ["per-task", "by-rank"] {
+            let ended = execs.run(2, binding, words);
+            assert_eq!(
+                (
+                    ended.0.as_str(),
+                    ended.1.matches("Slurm's choice of GPUs stays").count()
+                ),
+                (lists, 2)
+            );
+        }
+        assert_eq!(execs.run(2, binding, "auto"), quietly(lists, false));
+    }
+}
+
+#[test]
+fn a_bound_task_that_can_open_its_step_is_sharing_or_in_a_job_that_alone_is_constrained() {
+    for step in ["1-3,7", "0-3", "0,1,5,6"] {
+        for (sharing, slurm) in [(true, "24.11.5"), (true, "24.05.1"), (false, "26.05")] {
+            let execs = Execs {
+                constrained: true,
+                step,
+                sharing,
+                slurm,
+                is_jobs_filter: true,
+                job: None,
+            };
+            assert_eq!(
+                execs.run(4, "per_task:1", "repair"),
+                quietly("0 1 2 3", false),
+                "{step} {slurm}"
+            );
+            assert_eq!(
+                execs.run(2, "per_task:2", "by-rank"),
+                quietly("0,1,2,3 0,1,2,3", false)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_scripts_list_stays_if_it_is_among_the_tasks_gpus_and_is_an_error_if_not() {
+    for (held, list, is_own) in [
+        ("1-3,7", "2", true),
+        ("1-3,7", "3,2,1,0", true),
+        ("1-3,7", "", true),
+        ("1-3,7", "4,5", false),
+        ("1-3,7", "1,2,3,7", false),
+        ("1-3,7", "0,1,2,3,4", false),
+        ("", "7,1", true),
+        ("", "0,1,2,3", false),
+        ("", "1,4", false),
+    ] {
+        let variables =
+            format!("CUDA_VISIBLE_DEVICES={list} SLURM_GPUS_ON_NODE=4 SLURM_STEP_GPUS=1,2,3,7");
+        let (after, said) = exec("per-task", &process(0, true, &variables), &here(held));
+        assert_eq!(after, list);
+        let names_both = said.starts_with(&format!("CUDA_VISIBLE_DEVICES={list} "))
+            && said.contains("'1,2,3,7'");
+        assert!(
+            if is_own { said.is_empty() } else { names_both },
+            "{list}: {said}"
         );
     }
 }
@@ -270,39 +420,6 @@ fn the_batch_scripts_record_is_not_that_of_a_step_whose_number_it_inherited() {
 }
 
 #[test]
-fn by_rank_stops_all_of_a_nodes_tasks_or_none() {
-    let stops = |masks: &str, held: &str| {
-        let list = &"0,1"[..held.len()];
-        let bound = format!(
-            "SLURM_GPUS_ON_NODE=2 CUDA_VISIBLE_DEVICES={list} SLURMD_TRES_BIND=gres/gpu:mask_gpu:{masks}"
-        );
-        let task = process(0, false, &format!("{bound} SLURM_STEP_GPUS={held}"));
-        !exec("by-rank", &task, &here(held))
-            .1
-            .contains("Slurm's choice of GPUs stays")
-    };
-    assert!(stops("0x1,0x2", "4"));
-    assert!(!stops("0x1,0x3*2", "4") && !stops("0x1,0x3*2", "4,5"));
-}
-
-#[test]
-fn closest_is_placed_where_every_task_is_near_all_the_steps_gpus() {
-    let bound = "SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5 CUDA_VISIBLE_DEVICES=0,1 SLURMD_TRES_BIND=gres/gpu:closest";
-    let task = process(
-        0,
-        false,
-        &format!("{bound} SLURM_CPU_BIND_TYPE=map_cpu: SLURM_CPU_BIND_LIST=0,1"),
-    );
-    let mut here = here("4,5");
-    here.has_cores = true;
-    here.node
-        .gpus
-        .iter_mut()
-        .for_each(|gpu| gpu.locality.cpus = here.online.clone());
-    assert_eq!(exec("per-task,strict", &task, &here).0, "0");
-}
-
-#[test]
 fn without_constraindevices_a_list_that_may_be_positions_or_is_too_short_is_not_the_step() {
     for variables in [
         "SLURM_STEP_GPUS=0,1 SLURMD_TRES_BIND=gres/gpu:closest",
@@ -320,38 +437,4 @@ fn a_lone_launcher_gets_back_the_gpus_that_slurm_lost_and_a_gpu_without_a_file_i
     let mut here = here("2-5");
     here.node.gres[0].files.clear();
     assert_eq!(exec("per-task", &worker, &here).0, "0,1");
-}
-
-#[test]
-fn slurms_version_is_asked_for_only_where_the_mapping_depends_on_it() {
-    for (held, job, told, expected) in [
-        // Without ConstrainDevices: the step is not known, is known to be in plain numbers, or starts at 0.
-        ("", None, 5, false),
-        ("", Some("4,5"), 5, false),
-        ("", Some("0,1"), 1, false),
-        ("", Some("4,5"), 1, true),
-        ("", Some("1,5"), 5, true),
-        // With it: confined, and sharing.
-        ("5", None, 4, false),
-        ("4,5", None, 1, true),
-    ] {
-        let task = process(1, false, &bound_to(told, 2));
-        let job_gpus = job.map(|list| list.parse().unwrap());
-        let with_version = NodeView {
-            job_gpus: job_gpus.clone(),
-            ..here(held)
-        };
-        let without = NodeView {
-            job_gpus,
-            slurm: None,
-            ..here(held)
-        };
-        let differs = exec("repair", &task, &with_version) != exec("repair", &task, &without);
-        assert_eq!(
-            task.needs_slurm_version(&without),
-            expected,
-            "{held} {job:?} {told}"
-        );
-        assert!(expected || !differs, "{held} {job:?} {told}");
-    }
 }

@@ -1,9 +1,9 @@
 //! What one mapping exported reaches no later step or job.
 
-use gres_mapper::mapping::{Start, after_launch, before_launch};
+use gres_mapper::mapping::{after_launch, before_launch, leftovers};
 use gres_mapper::{Environment, Node, Port, Task, Vendor};
 
-use crate::scene::{assert_has, env, mapped, node_of, step, task};
+use crate::scene::{assert_has, env, mapped, node_of, step, task, two_models};
 
 const FROM_SLURM: &str =
     "CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=1 ZE_AFFINITY_MASK=1 SLURM_STEP_GPUS=3";
@@ -11,7 +11,7 @@ const WORDS: [&str; 4] = [
     "repair",
     "by-rank,local-rank",
     "per-task,nic,local-rank",
-    "default=per-task",
+    "default=auto",
 ];
 
 fn nodes() -> [Node; 3] {
@@ -28,12 +28,9 @@ fn nodes() -> [Node; 3] {
 
 fn map(node: &Node, words: &str, env: &Environment) -> Environment {
     let step = step("1,3", 2);
-    mapped(
-        node,
-        &step,
-        words,
-        &Task::new(1, task(node, &step, 1, "").open, env.clone()),
-    )
+    let mut task = Task::new(1, task(node, &step, 1, "").open, env.clone());
+    task.env_file = Some("/apptainer.env".to_owned());
+    mapped(node, &step, words, &task)
 }
 
 fn launched(mut env: Environment) -> Environment {
@@ -45,13 +42,16 @@ fn launched(mut env: Environment) -> Environment {
 fn srun_and_sbatch_hand_on_the_environment_that_there_was_before_any_mapping() {
     for users in [
         "",
-        "HIP_VISIBLE_DEVICES= LOCAL_RANK=a@b/c%40% APPTAINERENV_CUDA_VISIBLE_DEVICES=%",
+        "HIP_VISIBLE_DEVICES= LOCAL_RANK=a@b/c%40% APPTAINERENV_CUDA_VISIBLE_DEVICES=% SINGULARITY_ENV_FILE=/mine",
     ] {
         let before = env(&format!("{FROM_SLURM} {users}"));
-        for node in nodes() {
-            // This one stays, since a script may have exported the same.
+        // The step has GPUs 1 and 3.
+        let mut unlike = two_models();
+        unlike.gpus[3].model = "T4".to_owned();
+        for node in nodes().into_iter().chain([unlike]) {
+            // On like GPUs this one stays, since a script may have exported the same.
             let mut before = before.clone();
-            if node.gpus[0].vendor == Vendor::Nvidia {
+            if node == nodes()[0] {
                 before.set("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID"));
             }
             for first in WORDS {
@@ -87,7 +87,7 @@ fn on_the_node_slurms_new_values_stay_even_if_they_equal_ours() {
     env.apply(&after_launch(&env));
     assert_has(
         &env,
-        "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3 CUDA_DEVICE_ORDER=PCI_BUS_ID UCX_NET_DEVICES GPU_REMAP_STATE",
+        "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3 UCX_NET_DEVICES GPU_REMAP_STATE",
     );
 }
 
@@ -101,7 +101,7 @@ fn a_second_mapping_has_nothing_of_the_first() {
     );
     assert_has(
         &again,
-        "LOCAL_RANK UCX_NET_DEVICES GPU_REMAP_DEVICE APPTAINERENV_CUDA_VISIBLE_DEVICES",
+        "LOCAL_RANK UCX_NET_DEVICES GPU_REMAP_DEVICE GPU_REMAP_CONTAINER",
     );
 }
 
@@ -122,11 +122,8 @@ fn forged_notes_touch_no_other_variable_and_a_huge_value_is_not_kept() {
 #[test]
 fn a_task_that_is_not_mapped_loses_an_outer_mapping_but_not_its_own() {
     let mut env = map(&nodes()[0], "per-task,nic", &env(FROM_SLURM));
-    assert_eq!(Start::unmapped(&env).changes, []);
+    assert_eq!(leftovers(&env), []);
     env.set("SLURM_STEP_ID", Some("1"));
-    env.apply(&Start::unmapped(&env).changes);
-    assert_has(
-        &env,
-        "UCX_NET_DEVICES APPTAINERENV_CUDA_VISIBLE_DEVICES GPU_REMAP_STATE",
-    );
+    env.apply(&leftovers(&env));
+    assert_has(&env, "UCX_NET_DEVICES APPTAINER_ENV_FILE GPU_REMAP_STATE");
 }

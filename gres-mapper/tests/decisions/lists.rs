@@ -49,7 +49,7 @@ fn wrong_words_are_refused_with_the_valid_ones() {
                 .parse::<Request>()
                 .unwrap_err()
                 .to_string()
-                .contains("repair, by-rank, per-task, off")
+                .contains("repair, by-rank, per-task, auto, off")
         );
     }
 }

@@ -154,11 +154,7 @@ fn slingshot_beats_other_cards_and_is_named_to_libfabric_alone() {
             "",
             "FI_CXI_DEVICE_NAME=cxi2 UCX_NET_DEVICES MV2_IBA_HCA",
         ),
-        (
-            "0,1,7",
-            "",
-            "FI_CXI_DEVICE_NAME=cxi0,cxi3 APPTAINERENV_FI_CXI_DEVICE_NAME=cxi0,cxi3",
-        ),
+        ("0,1,7", "", "FI_CXI_DEVICE_NAME=cxi0,cxi3"),
         ("2", "", "FI_CXI_DEVICE_NAME=cxi0"),
         ("5", "FI_CXI_DEVICE_NAME=mine", "FI_CXI_DEVICE_NAME=mine"),
     ] {

@@ -1,21 +1,15 @@
-//! Whether a task starts, what it is told, and what it gets when its step cannot be mapped.
+//! Whether a task starts, what it is told, and which steps cannot be mapped.
 
-use gres_mapper::mapping::{
-    Outcome, placement_of, plan_with_placement, reaches_all, stand_in_for_binding,
-};
+use gres_mapper::mapping::Outcome;
+use gres_mapper::stock::Scene;
 use gres_mapper::text::printable;
-use gres_mapper::{
-    DeviceFile, DeviceMinor, ErrorKind, Gres, Mode, Node, StepKind, Vendor, examples,
-};
+use gres_mapper::{DeviceFile, DeviceMinor, ErrorKind, Gres, Node, StepKind, Vendor, examples};
 
-use crate::scene::{assert_has, env, mapped, node_of, request, step, task};
+use crate::scene::{assert_has, launched, mapped, node_of, request, step, task};
 
-/// What task 1 of two on `held` is told, after "fails: " if it does not start.
+/// What the first task of two on `held` is told, after "fails: " if it does not start.
 fn said(node: &Node, held: &str, words: &str) -> String {
-    let step = step(held, 2);
-    let task = task(node, &step, 1, "CUDA_VISIBLE_DEVICES=7 GPU_REMAP_DEVICE=9");
-    let mapping = gres_mapper::plan(node, &step, request(words)).and_then(|plan| plan.map(&task));
-    match Outcome::new(request(words), &task.env, mapping) {
+    match launched(node, step(held, 2), words).remove(0).1 {
         Outcome::Fail(reason) => format!("fails: {reason}"),
         Outcome::Start(start) => start.warnings.join("\n") + &start.report.unwrap_or_default(),
     }
@@ -54,14 +48,17 @@ fn strict_fails_a_task_for_any_warning_but_a_missing_card() {
 }
 
 #[test]
-fn verbose_names_each_gpu_and_each_change_once() {
+fn verbose_names_the_tasks_gpu() {
     let node = examples::node("dgx-h100").unwrap();
     assert_eq!(
-        said(&node, "1,5", "default=per-task,verbose"),
-        "per-task: GPU 5 (minor 5, 0000:90:00.0, NUMA 1); CUDA_VISIBLE_DEVICES 7 -> 1; \
-         GPU_DEVICE_ORDINAL unset -> 1; SLURM_STEP_GPUS unset -> 5; GPU_REMAP_DEVICE 9 -> 0"
+        said(&node, "5,6", "per-task,verbose"),
+        "per-task: GPU 5 (0000:90:00.0); sees 5"
     );
     assert!(said(&node, "", "verbose").starts_with("repair: no GPU"));
+    assert_eq!(
+        [9, 8, 4].map(|most| gres_mapper::text::shortened("0-3,10,12", most)),
+        ["0-3,10,12", "0-3,...", "0..."]
+    );
     assert_eq!(printable("a\u{1b}\u{202e}"), "a\\u{1b}\\u{202e}");
     assert_eq!(printable(&"x".repeat(500)).len(), 403);
 }
@@ -103,99 +100,29 @@ fn a_step_that_cannot_be_mapped_has_an_error_of_its_kind() {
 }
 
 #[test]
-fn one_process_can_place_the_tasks_for_the_others() {
-    let node = examples::node("perlmutter").unwrap();
-    let mut step = step("0,3", 2);
-    step.cpus = vec!["0".parse().unwrap(), "63".parse().unwrap()];
-    let placement =
-        placement_of(&gres_mapper::plan(&node, &step, request("per-task")).unwrap()).cloned();
-    step.cpus.clear();
-    let plan = plan_with_placement(&node, &step, request("per-task"), placement).unwrap();
-    assert_eq!(plan.task(0).unwrap().indices().to_string(), "3");
+fn a_rank_beyond_the_step_is_refused() {
+    let (node, step) = (Node::uniform(2), step("0,1", 2));
+    let plan = gres_mapper::plan(&node, &step, request("per-task")).unwrap();
     assert_eq!(plan.task(1).unwrap().own(), Some(0));
-    assert!(
-        plan.task(2).is_err()
-            && plan_with_placement(&node, &step, request("per-task"), None).is_err()
-    );
-    assert!(reaches_all(&plan, &node.files()) && !reaches_all(&plan, &node.files()[..1]));
+    assert!(plan.task(2).is_err());
 }
 
 #[test]
-fn a_lifted_binding_is_made_up_for_from_the_steps_own_list() {
-    let lists = "CUDA_VISIBLE_DEVICES=1,2,5,7 ROCR_VISIBLE_DEVICES=1,2,5,7 SLURM_STEP_GPUS=1,2,5,7 ZE_AFFINITY_MASK=0,1,2";
-    for (mode, tasks, each, rank, has_rocm, expected) in [
-        (
-            Mode::ByRank,
-            4,
-            None,
-            1,
-            false,
-            "CUDA_VISIBLE_DEVICES=1,2,5,7 APPTAINERENV_CUDA_VISIBLE_DEVICES",
-        ),
-        (
-            Mode::PerTask,
-            1,
-            Some(1),
-            0,
-            false,
-            "CUDA_VISIBLE_DEVICES=1,2,5,7",
-        ),
-        (
-            Mode::PerTask,
-            2,
-            None,
-            1,
-            false,
-            "SLURM_STEP_GPUS=5,7 APPTAINERENV_CUDA_VISIBLE_DEVICES=5,7",
-        ),
-        (
-            Mode::PerTask,
-            2,
-            Some(1),
-            1,
-            false,
-            "CUDA_VISIBLE_DEVICES=2 ZE_AFFINITY_MASK=0,1,2",
-        ),
-        (
-            Mode::PerTask,
-            2,
-            Some(2),
-            1,
-            false,
-            "CUDA_VISIBLE_DEVICES=5,7",
-        ),
-        (
-            Mode::PerTask,
-            2,
-            Some(3),
-            1,
-            false,
-            "CUDA_VISIBLE_DEVICES=5,7",
-        ),
-        (
-            Mode::PerTask,
-            8,
-            Some(1),
-            5,
-            false,
-            "CUDA_VISIBLE_DEVICES=5",
-        ),
-        (
-            Mode::PerTask,
-            2,
-            None,
-            1,
-            true,
-            "CUDA_VISIBLE_DEVICES=0,1 APPTAINERENV_ROCR_VISIBLE_DEVICES=5,7",
-        ),
-    ] {
-        let mut step = step("1,2,5,7", tasks);
-        step.gpus_per_task = each;
-        step.env = env(lists);
-        let mut env = env(lists);
-        env.apply(&stand_in_for_binding(&step, mode, rank, &env, has_rocm));
-        assert_has(&env, expected);
-    }
+fn on_an_amd_node_that_cannot_be_read_only_rocms_variable_selects() {
+    let mut node = node_of(Vendor::Amd, 8);
+    node.constrained = false;
+    let mut scene = Scene::new(
+        &node,
+        step("1,2,5,7", 2),
+        Some(Default::default()),
+        Default::default(),
+    );
+    scene.is_readable = false;
+    let tasks = scene.launch(request("per-task")).unwrap().tasks;
+    assert_has(
+        &tasks[1].0.env,
+        "ROCR_VISIBLE_DEVICES=5,7 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=5,7",
+    );
 }
 
 #[test]
@@ -206,14 +133,14 @@ fn a_step_without_gpus_loses_those_that_it_could_open_only_if_the_user_asked() {
             false,
             StepKind::Tasks,
             "repair",
-            "CUDA_VISIBLE_DEVICES= APPTAINERENV_CUDA_VISIBLE_DEVICES= ROCR_VISIBLE_DEVICES",
+            "CUDA_VISIBLE_DEVICES= ROCR_VISIBLE_DEVICES",
         ),
         (
             Vendor::Nvidia,
             false,
             StepKind::Launcher,
             "repair",
-            "CUDA_VISIBLE_DEVICES= APPTAINERENV_CUDA_VISIBLE_DEVICES",
+            "CUDA_VISIBLE_DEVICES=",
         ),
         (
             Vendor::Nvidia,

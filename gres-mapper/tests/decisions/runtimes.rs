@@ -149,12 +149,6 @@ fn uuids_select_only_where_the_cgroup_keeps_jobs_apart() {
             "CUDA_VISIBLE_DEVICES=GPU-1f,GPU-3f LOCAL_RANK",
         ),
         (
-            true,
-            StepKind::Launcher,
-            "default=uuid",
-            "CUDA_VISIBLE_DEVICES=0,1",
-        ),
-        (
             false,
             StepKind::Tasks,
             "uuid",

@@ -1,5 +1,7 @@
 //! Nodes, environments and requests in a few words each.
 
+use gres_mapper::mapping::Outcome;
+use gres_mapper::stock::Scene;
 use gres_mapper::{DeviceMinor, Environment, Gpu, Node, PciAddress, Request, Step, Task, Vendor};
 
 /// From `NAME=value` words.
@@ -59,6 +61,12 @@ pub fn mapped(node: &Node, step: &Step, words: &str, task: &Task) -> Environment
             .changes(),
     );
     env
+}
+
+/// The tasks of a launch with no binding.
+pub fn launched(node: &Node, step: Step, words: &str) -> Vec<(Task, Outcome)> {
+    let scene = Scene::new(node, step, Some(Default::default()), Default::default());
+    scene.launch(request(words)).unwrap().tasks
 }
 
 pub fn warnings(node: &Node, step: &Step, words: &str, task: &Task) -> String {

@@ -1,9 +1,9 @@
 //! The model of stock Slurm, against what the real one writes. The lab compares them too.
 
-use gres_mapper::slurm::{SaidOfCpus, stock};
-use gres_mapper::{Policy, Task, examples};
+use gres_mapper::slurm::SaidOfCpus;
+use gres_mapper::{Task, examples, stock};
 
-use crate::scene::{request, step};
+use crate::scene::step;
 
 /// Each task's `CUDA_VISIBLE_DEVICES`, `SLURM_STEP_GPUS` and number of openable GPUs, on GPUs 1, 2, 3 and 7.
 /// The first task is on the socket of GPU 7, and the others on that of the rest.
@@ -166,40 +166,15 @@ fn each_example_has_its_published_cards() {
 }
 
 #[test]
-fn a_predicted_launch_places_all_its_tasks_or_none() {
-    let node = examples::node("reversed8").unwrap();
-    let predicted = |binding, words| {
-        let policy = Policy::new(request(words));
-        stock::launch(&node, &step("1-3,7", 2), Some(binding), policy).unwrap()
-    };
-    let lists = |launched: &stock::Launched| {
-        let lists = launched
-            .tasks
-            .iter()
-            .map(|task| task.env.get("SLURM_STEP_GPUS").unwrap());
-        lists.collect::<Vec<_>>().join(" ")
-    };
-    let free = predicted("none", "per-task");
-    assert_eq!((lists(&free).as_str(), free.warnings.len()), ("1,2 3,7", 0));
-    let one_confined = predicted("mask_gpu:0xf,0x2", "per-task");
-    assert_eq!(lists(&one_confined), "1,2,3,7 2");
-    assert_eq!(one_confined.warnings.len(), 1);
-    assert!(
-        predicted("mask_gpu:0xf,0x2", "by-rank")
-            .failure
-            .unwrap()
-            .contains("--gpu-bind=none")
-    );
-}
-
-#[test]
 fn before_25_05_a_whole_step_can_stop_short_of_its_jobs_cores() {
     let node = examples::node("reversed8").unwrap();
     let cpus = |release: &str, per_task| {
         let mut step = step("0,1", 2);
         step.slurm = release.parse().ok();
-        let mut said = SaidOfCpus::default();
-        said.of_job = "0-47".parse().unwrap();
+        let said = SaidOfCpus {
+            of_job: "0-47".parse().unwrap(),
+            ..SaidOfCpus::default()
+        };
         let mut flags = stock::CpuFlags::default();
         flags.per_task = per_task;
         stock::give_cpus(&node, &mut step, &flags, said).unwrap();

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use gres_mapper::inference::Process;
 use gres_mapper::mapping::{Outcome, before_launch};
 use gres_mapper::slurm::StepPart;
-use gres_mapper::slurm::inference::Process;
 use gres_mapper::{Environment, Node, StepKind};
 
 use crate::inference::here;
@@ -16,6 +16,7 @@ const FIFTH: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=0 SLURM_
 fn exported(gpus: &str, words: &str, variables: &str) -> Environment {
     let (node, mut step) = (Node::uniform(4), step(gpus, 2));
     step.first_node = Some("n7".into());
+    step.env = env(variables);
     mapped(&node, &step, words, &task(&node, &step, 1, variables))
 }
 
@@ -27,7 +28,7 @@ fn a_task_gets_its_place_and_keeps_the_users_address_and_port() {
             "1,3",
             "by-rank,torch",
             "RANK=0",
-            format!("{usual} LOCAL_RANK=1 APPTAINERENV_RANK=5 LOCAL_WORLD_SIZE=2"),
+            format!("{usual} LOCAL_RANK=1 LOCAL_WORLD_SIZE=2"),
         ),
         (
             "1,3",
@@ -48,7 +49,6 @@ fn a_task_gets_its_place_and_keeps_the_users_address_and_port() {
             "MASTER_PORT=1234",
             "MASTER_ADDR=n7 MASTER_PORT=1234".into(),
         ),
-        ("", "default=torch", "", "RANK LOCAL_RANK".into()),
         (
             "1,3",
             "torch",
@@ -164,10 +164,11 @@ fn a_worker_takes_its_place_from_its_launcher() {
         ),
     ] {
         let mut process = Process::of(env(&variables), None);
-        let Outcome::Start(start) = process
-            .map(&here("0,1"), request("per-task,torch"))
-            .unwrap()
-        else {
+        let Outcome::Start(start) = process.decide(
+            Ok(&here("0,1")),
+            request("per-task,torch"),
+            Default::default(),
+        ) else {
             panic!("it does not start")
         };
         process.env.apply(&start.changes);

@@ -2,7 +2,7 @@
 
 use gres_mapper::{DeviceFile, DeviceMinor, Gres, Node, Selector, StepKind, Vendor};
 
-use crate::scene::{assert_has, mapped, node_of, step, task, two_models, warnings};
+use crate::scene::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
 
 const AMD_PAIR: &str = "ROCR_VISIBLE_DEVICES=0,1 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
 const PAIR: &str = "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
@@ -10,8 +10,9 @@ const PAIR: &str = "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
 /// Maps the second of two tasks on GPUs 1 and 3, for each row of words, variables and what it then has.
 #[track_caller]
 fn check(node: &Node, from_slurm: &str, rows: &[(&str, &str, &str)]) {
-    let step = step("1,3", 2);
+    let mut step = step("1,3", 2);
     for (words, variables, expected) in rows {
+        step.env = env(&format!("{variables} {from_slurm}"));
         println!("{words} with {variables}");
         assert_has(
             &mapped(
@@ -26,7 +27,7 @@ fn check(node: &Node, from_slurm: &str, rows: &[(&str, &str, &str)]) {
 }
 
 #[test]
-fn hips_variable_is_never_added_and_only_a_typed_flag_rewrites_it() {
+fn hips_variable_is_never_added_and_a_choice_in_it_stays() {
     let users = "HIP_VISIBLE_DEVICES=1";
     let rows = [
         ("repair", "", "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES=0,1"),
@@ -36,10 +37,15 @@ fn hips_variable_is_never_added_and_only_a_typed_flag_rewrites_it() {
             "",
             "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES=0",
         ),
-        ("repair", users, "HIP_VISIBLE_DEVICES=0,1"),
+        ("repair", users, "HIP_VISIBLE_DEVICES=1"),
         (
             "per-task",
             users,
+            "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1",
+        ),
+        (
+            "per-task",
+            "HIP_VISIBLE_DEVICES=0,1",
             "HIP_VISIBLE_DEVICES=0 ROCR_VISIBLE_DEVICES=1",
         ),
         (
@@ -48,7 +54,7 @@ fn hips_variable_is_never_added_and_only_a_typed_flag_rewrites_it() {
             "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1 GPU_REMAP_PCI_IDS",
         ),
         (
-            "default=per-task",
+            "default=auto",
             users,
             "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1",
         ),
@@ -72,54 +78,44 @@ fn where_slurm_selects_amd_gpus_by_cudas_variable_no_other_is_put_above_it() {
 }
 
 #[test]
-fn a_container_gets_a_copy_only_if_the_user_asked_and_it_would_have_other_gpus() {
-    let none = "APPTAINERENV_CUDA_VISIBLE_DEVICES SINGULARITYENV_CUDA_VISIBLE_DEVICES APPTAINERENV_CUDA_DEVICE_ORDER";
-    let own = "APPTAINERENV_CUDA_VISIBLE_DEVICES=1 SINGULARITYENV_CUDA_VISIBLE_DEVICES=1";
-    let rows = [
-        ("repair", "", none),
-        ("default=repair", "", none),
+fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
+    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
+    let file =
+        "APPTAINER_ENV_FILE=/file SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
+    let none = "APPTAINER_ENV_FILE GPU_REMAP_CONTAINER APPTAINERENV_CUDA_VISIBLE_DEVICES";
+    for (kind, words, variables, expected) in [
         (
-            "default=per-task,local-rank",
-            "",
-            "APPTAINERENV_CUDA_VISIBLE_DEVICES APPTAINERENV_LOCAL_RANK",
+            StepKind::Tasks,
+            "default=repair",
+            "RANK=3",
+            &*format!("{file} GPU_REMAP_CONTAINER"),
         ),
         (
-            "by-rank,local-rank",
-            "",
-            "APPTAINERENV_CUDA_VISIBLE_DEVICES APPTAINERENV_LOCAL_RANK=1",
-        ),
-        ("per-task", "", own),
-        (
+            StepKind::Tasks,
             "per-task",
+            "SLURM_JOB_NUM_NODES=2",
+            &format!("{file} GPU_REMAP_CONTAINER=GPU_REMAP_DEVICE"),
+        ),
+        (
+            StepKind::Tasks,
+            "local-rank",
             "",
-            "APPTAINERENV_CUDA_DEVICE_ORDER=PCI_BUS_ID APPTAINERENV_GPU_DEVICE_ORDINAL",
-        ),
-        ("per-task", "APPTAINERENV_CUDA_VISIBLE_DEVICES=0,1", own),
-        (
-            "repair",
-            "APPTAINERENV_CUDA_VISIBLE_DEVICES=0",
-            "APPTAINERENV_CUDA_VISIBLE_DEVICES=0",
+            "GPU_REMAP_CONTAINER=LOCAL_RANK",
         ),
         (
-            "per-task,local-rank",
-            "APPTAINERENV_LOCAL_RANK=7",
-            "LOCAL_RANK=0 APPTAINERENV_LOCAL_RANK=7",
+            StepKind::Tasks,
+            "per-task",
+            "SINGULARITY_ENV_FILE=/mine",
+            none,
         ),
-    ];
-    check(&Node::uniform(4), PAIR, &rows);
-    let only_rocms = "APPTAINERENV_ROCR_VISIBLE_DEVICES=1 APPTAINERENV_CUDA_VISIBLE_DEVICES";
-    check(
-        &node_of(Vendor::Amd, 4),
-        AMD_PAIR,
-        &[("per-task", "", only_rocms)],
-    );
-    let hierarchy =
-        "APPTAINERENV_ZE_AFFINITY_MASK=1 APPTAINERENV_ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE";
-    check(
-        &node_of(Vendor::Intel, 4),
-        "",
-        &[("per-task", "ZE_FLAT_DEVICE_HIERARCHY=COMPOSITE", hierarchy)],
-    );
+        (StepKind::Launcher, "repair", "SLURM_JOB_NUM_NODES=1", file),
+        (StepKind::Launcher, "repair", "SLURM_JOB_NUM_NODES=2", none),
+    ] {
+        step.kind = kind;
+        let mut task = task(&node, &step, 1, variables);
+        task.env_file = Some("/file".to_owned());
+        assert_has(&mapped(&node, &step, words, &task), expected);
+    }
 }
 
 #[test]
@@ -138,13 +134,10 @@ fn repair_keeps_the_order_of_two_models() {
         ),
         ("default=repair,nic", "CUDA_DEVICE_ORDER"),
         ("repair", "CUDA_DEVICE_ORDER"),
-        ("repair,nic", "CUDA_DEVICE_ORDER=PCI_BUS_ID"),
+        ("repair,nic", "CUDA_DEVICE_ORDER"),
+        ("by-rank", "CUDA_DEVICE_ORDER=PCI_BUS_ID"),
         (
-            "by-rank",
-            "CUDA_DEVICE_ORDER=PCI_BUS_ID APPTAINERENV_CUDA_DEVICE_ORDER=PCI_BUS_ID",
-        ),
-        (
-            "default=per-task",
+            "per-task",
             "CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=2,3",
         ),
     ] {
@@ -153,7 +146,7 @@ fn repair_keeps_the_order_of_two_models() {
 }
 
 #[test]
-fn beside_a_display_gpu_of_another_model_a_default_acts_only_if_slurm_lost_a_gpu() {
+fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() {
     let mut node = Node::uniform(5);
     node.gpus[0].model = "T400".to_owned();
     node.gres.remove(0);
@@ -169,13 +162,12 @@ fn beside_a_display_gpu_of_another_model_a_default_acts_only_if_slurm_lost_a_gpu
             lost_one,
             "CUDA_VISIBLE_DEVICES=1,2 CUDA_DEVICE_ORDER=PCI_BUS_ID",
         ),
-        (
-            "repair",
-            PAIR,
-            "CUDA_VISIBLE_DEVICES=1,2 CUDA_DEVICE_ORDER=PCI_BUS_ID",
-        ),
+        ("repair", PAIR, "CUDA_VISIBLE_DEVICES=0,1 CUDA_DEVICE_ORDER"),
     ];
     check(&node, "", &rows);
+    let step = step("1,3", 2);
+    let said = |words| warnings(&node, &step, words, &task(&node, &step, 0, PAIR));
+    assert!(said("repair").ends_with("add the word uuid") && said("default=repair").is_empty());
 }
 
 #[test]
@@ -189,14 +181,20 @@ fn a_default_neither_changes_nor_adds_a_variable_that_slurm_does_not_set() {
             users,
             "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER GPU_REMAP_PCI_IDS",
         ),
-        ("default=by-rank", users, "CUDA_VISIBLE_DEVICES=1"),
+        ("default=auto", users, "CUDA_VISIBLE_DEVICES=1"),
         (
             "default=repair",
             "ROCR_VISIBLE_DEVICES=1",
             "ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES",
         ),
-        ("default=per-task", "", "CUDA_VISIBLE_DEVICES=1"),
-        ("repair", users, "CUDA_VISIBLE_DEVICES=0,1"),
+        ("default=auto", "", "CUDA_VISIBLE_DEVICES"),
+        ("per-task", "", "CUDA_VISIBLE_DEVICES=1"),
+        ("repair", users, "CUDA_VISIBLE_DEVICES=1"),
+        (
+            "repair",
+            "CUDA_VISIBLE_DEVICES=1,3",
+            "CUDA_VISIBLE_DEVICES=0,1",
+        ),
     ];
     check(&node, "SLURM_STEP_GPUS=1,3", &rows);
     node.constrained = false;
@@ -242,7 +240,7 @@ fn uuids_stay_in_slurms_order() {
 }
 
 #[test]
-fn two_mig_instances_of_one_gpu_are_told_apart_in_a_container() {
+fn two_mig_instances_of_one_gpu_are_told_apart() {
     let mut node = Node::uniform(1);
     let instance = |number: u32| {
         let mut gres = Gres::new(vec![
@@ -254,12 +252,8 @@ fn two_mig_instances_of_one_gpu_are_told_apart_in_a_container() {
     };
     node.gres = (0..4).map(instance).collect();
     let rows = [
-        ("per-task", "", "APPTAINERENV_CUDA_VISIBLE_DEVICES=MIG-3"),
-        (
-            "repair",
-            "",
-            "CUDA_VISIBLE_DEVICES=MIG-1,MIG-3 APPTAINERENV_CUDA_VISIBLE_DEVICES",
-        ),
+        ("per-task", "", "CUDA_VISIBLE_DEVICES=MIG-3"),
+        ("repair", "", "CUDA_VISIBLE_DEVICES=MIG-1,MIG-3"),
     ];
     check(&node, "", &rows);
 }

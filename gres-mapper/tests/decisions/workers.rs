@@ -1,7 +1,7 @@
 //! Which process `exec` takes itself to be, and what it remembers of an earlier mapping.
 
+use gres_mapper::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::mapping::Outcome;
-use gres_mapper::slurm::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::{Environment, Node, Vendor};
 
 use crate::inference::{exec, here, process};
@@ -9,7 +9,7 @@ use crate::scene::{assert_has, env, node_of, request};
 
 /// The process after `exec` has replaced itself with it.
 fn after(words: &str, process: Process, here: &NodeView) -> Process {
-    let Outcome::Start(start) = process.map(here, request(words)).unwrap() else {
+    let Outcome::Start(start) = process.decide(Ok(here), request(words), Default::default()) else {
         panic!("it does not start")
     };
     let mut env = process.env;
@@ -114,7 +114,14 @@ fn on_a_workstation_the_visible_gpus_are_shared_out() {
     for (variables, words, expected) in [
         ("CUDA_VISIBLE_DEVICES=6,2", "repair", "6,2"),
         ("CUDA_VISIBLE_DEVICES=6,2,4 LOCAL_RANK=1", "per-task", "4"),
-        ("CUDA_VISIBLE_DEVICES=6,2 LOCAL_RANK=2", "per-task", "6"),
+        ("CUDA_VISIBLE_DEVICES=6,2 LOCAL_RANK=2", "per-task", "2"),
+        ("CUDA_VISIBLE_DEVICES=6,2 LOCAL_RANK=3", "per-task", "6"),
+        ("CUDA_VISIBLE_DEVICES=6,2 LOCAL_RANK=4", "per-task", "2"),
+        (
+            "CUDA_VISIBLE_DEVICES=6,2 LOCAL_RANK=2",
+            "per-task,spare-last",
+            "2,6",
+        ),
         ("LOCAL_RANK=1 LOCAL_WORLD_SIZE=4", "per-task", "2,3"),
     ] {
         assert_eq!(
@@ -248,9 +255,6 @@ fn a_script_that_has_narrowed_its_gpus_keeps_them() {
         ("1-3,7", "3,0", "3,0"),
         ("1-3,7", "", ""),
         ("", "7", "7"),
-        // These are no part of the step.
-        ("", "0", "3,7"),
-        ("1-3,7", "0,9", "2,3"),
     ] {
         let task = process(1, true, &format!("{step} CUDA_VISIBLE_DEVICES={list}"));
         let once = after("per-task,strict", task, &here(open));

@@ -14,25 +14,16 @@ fn dgx(held: &'static str, job: Option<&'static str>, step: Option<&'static str>
 }
 
 #[test]
-fn a_job_whose_nearer_cores_idle_gets_one_remark_with_the_c_that_uses_them() {
-    let mut srun = dgx("0-7", None, Some(LOWEST));
+fn a_job_whose_nearer_cores_idle_gets_one_remark_that_keeps_its_c_if_that_will_do() {
+    let srun = dgx("0-7", None, Some(LOWEST));
     let ended = srun.run("-n8 -c4", "per-task,cpus,strict");
     ended.assert_warns_once("8 of a node's 8 tasks are far");
-    ended.assert_warns_once("use -c32, or no -c, and --exclusive only on sbatch or salloc");
-    assert!(
-        srun.run("-n8 -c4", "default=per-task,cpus")
-            .warnings
-            .is_empty()
-    );
+    ended.assert_warns_once("add --overcommit to srun, which keeps its -c");
+    assert!(srun.run("-n8 -c4", "default=auto,cpus").warnings.is_empty());
     assert!(srun.run("-n8 -c4", "per-task").warnings.is_empty());
-    srun.run("-n9 -c2", "per-task,cpus,spare-last")
-        .assert_warns_once("ones: use no -c");
-    srun.with_env("SLURM_THREADS_PER_CORE=1")
-        .run("-n8 -c2", "by-rank,cpus")
-        .assert_warns_once("use -c16,");
-    srun.counted = Some(16);
-    srun.run("-n8 -c2", "per-task,cpus")
-        .assert_warns_once("use -c16,");
+    dgx("0,1", None, Some("0-47,128-175"))
+        .run("-n2 -c48", "per-task,cpus")
+        .assert_warns_once("ones: use no -c, and --exclusive only on sbatch or salloc");
     assert!(
         dgx("0-7", None, None)
             .run("-n8", "per-task,cpus")
@@ -49,8 +40,13 @@ fn on_a_shared_node_there_is_a_remark_only_if_the_job_can_help_itself() {
         Some("0-1,128-129"),
     );
     srun.run("-n2 -c2", "per-task,cpus")
+        .assert_warns_once("add --overcommit");
+    srun.run("-n2", "per-task,cpus")
         .assert_warns_once("no -c or --exact on srun");
     let with_other_steps = srun.with_env("SLURM_JOB_GPUS=0,1,2");
+    with_other_steps
+        .run("-n2 -c2", "per-task,cpus,verbose")
+        .assert_warns_once("if no other step needs them");
     assert!(
         with_other_steps
             .run("-n2 -c2", "per-task,cpus")
@@ -91,7 +87,7 @@ fn a_far_task_has_a_remedy_or_is_told_that_there_is_none() {
             dgx("0-7", None, Some(LOWEST)),
             "-n8 -c4",
             "per-task",
-            "salloc, with --gpu-remap=per-task,cpus",
+            "keeps its -c, with --gpu-remap=per-task,cpus",
         ),
         (
             dgx("0-7", Some(LOWEST), None),
@@ -103,25 +99,25 @@ fn a_far_task_has_a_remedy_or_is_told_that_there_is_none() {
             dgx("0-7", Some(LOWEST), None),
             "-n8",
             "per-task,cpus",
-            "the other cores are set aside, and no flag helps",
+            "unless the job has that, and the other cores are set aside",
         ),
         (
             dgx("0,1", None, None),
-            "-n2",
+            "-n64",
             "per-task,cpus",
-            "too few cores near the GPU, and no flag would change that",
+            "too few cores near the GPU for so many tasks",
         ),
         (
             dgx("0,1", Some("0-1,128-129"), None),
             "-n2",
             "per-task,cpus",
-            "no core near the GPU, and no flag would change that",
+            "no core near the GPU, so take the whole node: use no -c, and --exclusive only on sbatch or salloc",
         ),
         (
-            dgx("0", None, None),
+            dgx("0,1", None, None),
             "-n1",
             "per-task,cpus",
-            "only task on a node keeps its CPUs",
+            "start a task for each GPU",
         ),
         (
             h100,
@@ -139,22 +135,17 @@ fn a_far_task_has_a_remedy_or_is_told_that_there_is_none() {
             perlmutter("0,1", "0-1,64-65"),
             "-n2",
             "per-task,cpus",
-            "no flag would change that",
+            "use no -c, and --exclusive only on sbatch or salloc",
         ),
     ] {
-        let report = srun
-            .run(flags, &format!("{words},verbose"))
-            .reports
-            .remove(0);
-        assert!(
-            report.contains("far from its GPU") && report.contains(&format!("{ending};")),
-            "{flags} {words}: {report}"
-        );
+        let warnings = srun.run(flags, &format!("{words},verbose")).warnings;
+        let is_it = |said: &String| said.starts_with("for far tasks: ") && said.ends_with(ending);
+        assert!(warnings.iter().any(is_it), "{flags} {words}: {warnings:?}");
     }
     dgx("0,1", None, None)
-        .run("-n2", "per-task,cpus")
-        .assert_warns_once("no flag would change that");
-    dgx("0", None, None)
+        .run("-n64", "per-task,cpus")
+        .assert_warns_once("even the whole node");
+    dgx("0,1", None, None)
         .run("-n1", "per-task,cpus")
         .assert_warns_once("one task runs on CPUs 0-255, far");
 }
@@ -162,13 +153,8 @@ fn a_far_task_has_a_remedy_or_is_told_that_there_is_none() {
 #[test]
 fn a_task_with_cpus_on_another_socket_is_not_near() {
     let srun = Srun::on(with_threads("dgx-h100"), "0-7");
-    assert!(
-        srun.run("-n8", "per-task,verbose").reports[0]
-            .contains("far from its GPU (112 of 224 local, 112 on another socket)")
-    );
-    assert!(
-        srun.run("-n1", "per-task,verbose").reports[0].contains("near its GPU (224 of 224 local)")
-    );
+    assert!(srun.run("-n8", "per-task,verbose").reports[0].ends_with("CPUs 0-223, far"));
+    assert!(srun.run("-n1", "per-task,verbose").reports[0].ends_with("CPUs 0-223, near"));
 }
 
 #[test]
@@ -180,7 +166,16 @@ fn tasks_get_all_the_threads_that_slurm_would_give_them_and_no_others() {
         cpus.collect::<Vec<_>>().join(" ")
     };
     // Slurm counts cores, or gives each task whole ones.
-    assert_eq!(cpus(&four_cores, "-n2 -c2"), "48-49,176-177 50-51,178-179");
+    let counting_cores = Srun {
+        counted: Some(4),
+        ..four_cores.clone()
+    };
+    assert_eq!(
+        cpus(&counting_cores, "-n2 -c2"),
+        "48-49,176-177 50-51,178-179"
+    );
+    // As under --overcommit, which gives the step more cores than its -c needs.
+    assert_eq!(cpus(&four_cores, "-n2 -c2"), "48,176 49,177");
     assert_eq!(cpus(&four_cores, "-n2 -c1"), "48,176 49,177");
     assert_eq!(cpus(&four_cores, "-n8 -c1"), "48 176 49 177 50 178 51 179");
     assert_eq!(

@@ -17,7 +17,13 @@ fn a_forged_note_wins_no_other_gpu() {
         for is_job in [true, false] {
             let mut srun = Srun::on(unconstrained(), "3");
             srun.is_job = is_job;
-            srun.exported = env(&format!("GPU_REMAP_UNDO={note}"));
+            // As by --export, after srun has cleaned the environment.
+            srun.env = env(&format!("FORGED={note}"));
+            srun.meddle = |task| {
+                task.env
+                    .set("GPU_REMAP_UNDO", task.env.clone().get("FORGED"));
+                true
+            };
             for words in ["strict", "off"] {
                 assert_eq!(srun.run("-n1", words).uses, [[3]], "{note}");
             }
@@ -50,12 +56,11 @@ fn forged_variables_choose_only_among_the_steps_gpus() {
     for forged in [
         "SLURM_STEP_GPUS=0,4,5,6 SLURM_JOB_GPUS=0,4,5,6",
         "SLURMD_TRES_BIND=gres/gpu:map_gpu:0 SLURM_SHARDS_ON_NODE=1",
-        "SLURM_GPU_REMAP_LAUNCH=sharing,launcher,lifted",
+        "SLURM_TRES_BIND=gres/gpu:map_gpu:0",
         "GPU_REMAP_STATE=per-task/0,4/0/0//n1...0. GPU_REMAP_DEVICE=6",
         "CUDA_VISIBLE_DEVICES=0,4,5,6 ROCR_VISIBLE_DEVICES=0",
     ] {
-        let mut srun = Srun::on(unconstrained(), "1,2,3,7").with_env(forged);
-        srun.exported = env(forged);
+        let srun = Srun::on(unconstrained(), "1,2,3,7").with_env(forged);
         for mode in ["repair", "per-task"] {
             let mut used = srun
                 .run("-n4 --gpus-per-task=1 --gpu-bind=none", mode)

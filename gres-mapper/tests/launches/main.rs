@@ -1,12 +1,17 @@
 //! Whole launches on one node, hook by hook and with all their tasks, without Slurm or root.
 
-mod agreement;
+mod auto;
 mod defaults;
 mod far;
+mod faults;
 mod forgeries;
 mod harness;
 mod hints;
+mod job_only;
+mod mps;
+mod nearness;
 mod nodes;
 mod placed;
 mod repair;
 mod spare;
+mod srun;

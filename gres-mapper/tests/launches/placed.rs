@@ -1,7 +1,7 @@
 //! `by-rank` and `per-task` give each task the GPU and the card nearest its CPUs.
 
 use crate::harness::Srun;
-use crate::nodes::crossed;
+use crate::nodes::{crossed, unconstrained};
 
 const CROSSED: &str = "-n4 --gpus-per-task=1 --cpu-bind=map_cpu:0,1,1,0";
 
@@ -52,41 +52,87 @@ fn more_tasks_than_gpus_fewer_and_unbound_ones() {
 }
 
 #[test]
-fn a_typed_by_rank_stops_every_task_if_one_is_confined() {
-    for flags in ["-n4 --gpu-bind=single:1", "-n2 --gpu-bind=mask_gpu:0xf,0x1"] {
-        let ended = srun().run(flags, "by-rank");
-        assert!(ended.tasks.is_empty() && !ended.failures.is_empty());
-        assert!(
-            ended
-                .failures
-                .iter()
-                .all(|reason| reason.ends_with("add --gpu-bind=none"))
-        );
+fn a_typed_binding_is_lifted_and_only_a_list_names_gpus() {
+    let all = "[[5, 1, 2, 7], [5, 1, 2, 7], [5, 1, 2, 7], [5, 1, 2, 7]]";
+    let sharing = "--gres-flags=allow-task-sharing";
+    for (flags, mode, expected) in [
+        ("-n4 --gpu-bind=single:1", "by-rank", all),
+        (
+            "-n4 --gpu-bind=per_task:1",
+            "per-task",
+            "[[5], [1], [2], [7]]",
+        ),
+        (
+            "-n4 --gpu-bind=map_gpu:3,2,1,0",
+            "per-task",
+            "[[7], [5], [2], [1]]",
+        ),
+        (
+            "-n2 --gpu-bind=map_gpu:3,0",
+            "by-rank",
+            "[[7, 1, 2, 5], [7, 1, 2, 5]]",
+        ),
+        (
+            "-n2 --gpu-bind=mask_gpu:0xf,0x1",
+            "per-task",
+            "[[1, 2, 5, 7], [1]]",
+        ),
+        (
+            "-n2 --gpu-bind=mask_gpu:0xc,0x3",
+            "by-rank",
+            "[[5, 7, 1, 2], [5, 7, 1, 2]]",
+        ),
+    ] {
+        for more in ["", sharing] {
+            let ended = srun().run(
+                &format!("{flags} {more} --cpu-bind=map_cpu:0,1,1,0"),
+                &format!("{mode},strict"),
+            );
+            assert_eq!(format!("{:?}", ended.uses), expected, "{flags} {more}");
+            assert!(ended.tasks.iter().all(|task| task.open.len() == 4));
+        }
+    }
+    let named = srun().run("-n2 --gpu-bind=map_gpu:3,0", "per-task,cpus,strict");
+    assert_eq!(
+        [0, 1].map(|rank| named.tasks[rank].cpus.to_string()),
+        ["0", "1"]
+    );
+    let by_index =
+        Srun::on(unconstrained(), "1,2,5,7").run("-n2 --gpu-bind=map_gpu:7,2", "per-task,strict");
+    assert_eq!(by_index.uses, [[7], [2]]);
+}
+
+#[test]
+fn where_by_rank_cannot_hold_each_task_keeps_its_own_gpus_and_gets_its_rank() {
+    let mut unchecked = srun();
+    unchecked.slurm = "99.05";
+    for (srun, flags, said) in [
+        (srun(), "-n4 --gpu-bind=map_gpu:0,0,1,1", "the same GPU"),
+        (
+            unchecked.clone(),
+            "-n4 --gpus-per-task=1",
+            "not checked against Slurm 99.05",
+        ),
+        (unchecked, "-n4 --gpu-bind=mask_gpu:0xf,0x1", "confined"),
+    ] {
+        let ended = srun.run(flags, "by-rank,torch");
+        assert_eq!(ended.uses, srun.run(flags, "repair").uses);
+        assert_eq!(ended.values("RANK"), ["0", "1", "2", "3"]);
+        ended.assert_warns_once(said);
+        assert!(srun.run(flags, "by-rank,strict").tasks.is_empty());
     }
 }
 
 #[test]
-fn otherwise_slurms_choice_stays_with_one_warning() {
-    for (flags, words, said) in [
-        ("-n4 --gpu-bind=single:1", "default=by-rank", "confined"),
-        ("-n4 --gpu-bind=map_gpu:3,2,1,0", "per-task", "confined"),
-        ("-n2 --gpu-bind=mask_gpu:0xf,0x1", "per-task", "confined"),
-        (
-            "-n4 --gpu-bind=mask_gpu:8,4,2,1 --gres-flags=allow-task-sharing",
-            "by-rank",
-            "does not override",
-        ),
-    ] {
-        let ended = srun().run(flags, words);
-        assert_eq!(ended.uses, srun().run(flags, "repair").uses);
-        ended.assert_warns_once(said);
-        assert!(
-            srun()
-                .run(flags, &format!("{words},strict"))
-                .tasks
-                .is_empty()
-        );
-    }
+fn a_lone_task_keeps_all_its_gpus_unless_a_list_names_its_own() {
+    let mut srun = srun();
+    srun.slurm = "26.05";
+    assert_eq!(
+        srun.run("-n1 --gpus-per-task=1", "per-task").uses,
+        [[1, 2, 5, 7]]
+    );
+    assert_eq!(srun.run("-n1 --gpu-bind=map_gpu:2", "per-task").uses, [[5]]);
+    assert_eq!(srun.run("-n1 --gpus-per-task=1", "auto").uses, [[1]]);
 }
 
 #[test]
@@ -125,7 +171,7 @@ fn cpus_moves_tasks_unless_the_user_listed_theirs() {
     assert_eq!(cpus("-n2", "per-task,cpus,strict"), "1 0");
     assert_eq!(cpus("-n2 --cpu-bind=none", "per-task,cpus,strict"), "1 0");
     assert_eq!(
-        cpus("-n2 --cpu-bind=none", "default=per-task,cpus,strict"),
+        cpus("-n2 --cpu-bind=none", "default=auto,cpus,strict"),
         "0-1 0-1"
     );
     assert_eq!(cpus("-n2 --cpu-bind=map_cpu:0,1", "per-task,cpus"), "0 1");

@@ -72,12 +72,12 @@ fn a_lone_task_a_batch_script_and_a_launchers_daemon_keep_all_their_gpus() {
             scattered().run("-n1 --gpu-bind=none", mode).uses,
             [[1, 2, 3, 7]]
         );
-        let words = format!("{mode},local-rank");
+        let words = format!("{mode},local-rank,uuid");
         for ended in [
             batch.run("-n1 --gpus-per-task=1", &words),
             scattered().run("-n1 --external-launcher", &words),
         ] {
-            assert_eq!(ended.uses, [[1, 2, 3, 7]]);
+            assert_eq!(ended.values("CUDA_VISIBLE_DEVICES"), ["0,1,2,3"]);
             assert_eq!(
                 [ended.values("LOCAL_RANK"), ended.values("GPU_REMAP_DEVICE")],
                 [["unset"]; 2]
@@ -160,8 +160,10 @@ fn the_users_device_order_stays_and_a_scripts_own_export_reaches_a_later_step() 
 fn verbose_gives_one_line_for_each_task() {
     let reports = scattered().run(REPORTED, "verbose").reports;
     assert_eq!(reports.len(), 4);
-    assert!(reports[0].contains("GPU 7 (minor 7, 0000:08:00.0, GPU-7, NUMA 0)"));
-    assert!(reports[0].contains("CUDA_VISIBLE_DEVICES 1,2,3 -> 0,1,2,3"));
+    assert_eq!(
+        reports[3],
+        "repair: GPU 7 (0000:08:00.0); sees 1,2,3,7; CPUs 0-1, far"
+    );
 }
 
 #[test]

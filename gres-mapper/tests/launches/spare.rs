@@ -103,6 +103,20 @@ fn a_lifted_binding_is_made_good_with_the_same_spare_tasks() {
 }
 
 #[test]
+fn on_one_gpu_one_task_is_spare() {
+    let srun = Srun::on(crossed(), "5");
+    for (flags, word, devices) in [
+        ("-n2", "spare-first", "unset 0"),
+        ("-n2", "spare-last", "0 unset"),
+        ("-n3", "spare-last", "0 0 unset"),
+        ("-n1", "spare-last", "0"),
+    ] {
+        let ended = srun.run(flags, &format!("per-task,cpus,strict,{word}"));
+        assert_eq!(ended.values("GPU_REMAP_DEVICE").join(" "), devices);
+    }
+}
+
+#[test]
 fn with_another_mode_the_word_is_refused() {
     for (words, remedy) in [
         ("spare-last", "use per-task,spare-last"),

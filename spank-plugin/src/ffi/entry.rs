@@ -11,7 +11,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use slurm_spank::spank_sys::{spank_option, spank_option_register, spank_t};
 use slurm_spank::{Context, LogLevel, OptionCache, init_spank_handle, spank_log};
 
-use super::CommandEnvironment;
+use super::{CommandEnvironment, Layout};
 use crate::Hook;
 
 #[unsafe(no_mangle)]
@@ -44,6 +44,7 @@ hooks! {
     slurm_spank_user_init => UserInit,
     slurm_spank_task_post_fork => TaskPostFork,
     slurm_spank_task_init => TaskInit,
+    slurm_spank_exit => Exit,
 }
 
 /// # Safety
@@ -59,7 +60,7 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         let mut option = spank_option {
             name: c"gpu-remap".as_ptr(),
             arginfo: c"WORDS".as_ptr(),
-            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), off, audit (only logs what repair would change). Options: cpus (also the nearest CPUs), nic (the nearest network cards), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), local-rank, uuid, verbose, strict.".as_ptr(),
+            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), auto (per-task if the step binds GPUs, else by-rank), off, audit (only logs what repair would change). Options: cpus (also the nearest CPUs), nic (the nearest network cards), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), mps (with per-task: an MPS daemon for each shared GPU), local-rank, uuid, verbose, strict.".as_ptr(),
             has_arg: 2,
             val: 0,
             cb: Some(on_option),
@@ -77,8 +78,11 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         && matches!(handle.context(), Ok(Context::Local | Context::Allocator));
     // SAFETY: the command is parsing its options, and sets variables at this point itself.
     let command_env = is_parsing.then(|| unsafe { CommandEnvironment::new() });
+    // SAFETY: the handle is live, and in that hook it is srun's.
+    let layout =
+        || (hook == Hook::LocalUserInit).then(|| unsafe { Layout::behind(spank.cast()) })?;
     if catch_unwind(AssertUnwindSafe(|| {
-        crate::dispatch(hook, &handle, &texts, command_env.as_ref())
+        crate::dispatch(hook, &handle, &texts, command_env.as_ref(), &layout)
     }))
     .is_err()
     {

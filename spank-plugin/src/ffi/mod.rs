@@ -1,13 +1,15 @@
 //! All the plugin's `unsafe` code: what Slurm calls, what we call in Slurm, and a few system calls.
 
+mod devices;
 mod entry;
 mod layout;
 mod private;
 mod system;
 
-pub(crate) use layout::node_of_task_0;
-pub(crate) use private::{ParsedOptions, SlurmDevice, cpus_of_cores, slurm_devices};
-pub(crate) use system::{CommandEnvironment, FUTEX, exit, shared_words};
+pub(crate) use devices::SlurmDevices;
+pub(crate) use layout::Layout;
+pub(crate) use private::{ParsedOptions, cpus_of_cores};
+pub(crate) use system::{CommandEnvironment, exit, own_path, shared_words};
 
 /// Constants and types from the headers that this plugin was built against.
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]

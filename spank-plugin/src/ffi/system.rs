@@ -1,10 +1,7 @@
 //! The system calls that Rust's library lacks.
 
-use std::io;
-use std::io::ErrorKind::{Interrupted, WouldBlock};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicU32;
-
-use gres_mapper::mapping::Waiting;
 
 /// Zeroed words that stay shared across `fork`, for as long as the process lives.
 pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
@@ -24,26 +21,14 @@ pub(crate) fn shared_words(count: usize) -> Option<&'static [AtomicU32]> {
     }
 }
 
-/// For sleeping on one of those words.
-pub(crate) const FUTEX: Waiting = Waiting {
-    wait: |word| futex(word, libc::FUTEX_WAIT, 0),
-    wake: |word| {
-        futex(word, libc::FUTEX_WAKE, libc::c_int::MAX);
-    },
-};
-
-/// False if it ran out of patience, or cannot wait at all.
-fn futex(word: &AtomicU32, operation: libc::c_int, value: libc::c_int) -> bool {
-    // A task that has not answered by then has probably failed to start.
-    let patience = libc::timespec {
-        tv_sec: 5,
-        tv_nsec: 0,
-    };
-    // SAFETY: the word and the time outlive the call, and the kernel only reads them.
-    let result =
-        unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), operation, value, &patience) };
-    let was_early = matches!(io::Error::last_os_error().kind(), WouldBlock | Interrupted);
-    result >= 0 || was_early
+/// The file that this plugin was loaded from.
+pub(crate) fn own_path() -> Option<PathBuf> {
+    // SAFETY: `dladdr` fills in the record unless it returns 0, and the name is then a C string.
+    unsafe {
+        let mut found: libc::Dl_info = std::mem::zeroed();
+        let is_found = libc::dladdr(own_path as *const libc::c_void, &mut found) != 0;
+        is_found.then(|| super::entry::text(found.dli_fname).into())
+    }
 }
 
 /// The own environment of `srun`, `sbatch` or `salloc`, at a time when it may be changed.

@@ -7,7 +7,7 @@ use slurm_spank::{LogLevel, SpankHandle, spank_log};
 
 use crate::ffi::headers;
 
-pub(super) fn write(spank: &SpankHandle, gpus: &[GresIndex], entry: &Entry) {
+pub(super) fn write(spank: &SpankHandle, gpus: &[GresIndex], entries: &[Entry]) {
     let subject = Subject {
         job: spank.job_id().unwrap_or_default(),
         step: match spank.job_stepid().unwrap_or_default() {
@@ -18,5 +18,7 @@ pub(super) fn write(spank: &SpankHandle, gpus: &[GresIndex], entry: &Entry) {
         uid: spank.job_uid().unwrap_or_default(),
         gpus,
     };
-    spank_log(LogLevel::Info, &subject.line(entry));
+    for entry in entries {
+        spank_log(LogLevel::Info, &subject.line(entry));
+    }
 }

@@ -1,9 +1,9 @@
 //! In `slurmstepd` and the tasks that it forks: one file for each hook, and what they hand to each other.
 
-mod cpus;
+pub(crate) mod exit;
+mod facts;
 mod job_env;
 mod log;
-mod node;
 pub(crate) mod task_init;
 pub(crate) mod task_post_fork;
 pub(crate) mod user_init;
@@ -11,10 +11,16 @@ pub(crate) mod user_init;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gres_mapper::mapping::LocalStep;
+use gres_mapper::{Error, ErrorKind};
 
-/// What `user_init` found.
-static GATHERED: Mutex<Option<LocalStep>> = Mutex::new(None);
+/// What `user_init` has begun.
+static LOCAL_STEP: Mutex<Option<LocalStep>> = Mutex::new(None);
 
-fn gathered() -> MutexGuard<'static, Option<LocalStep<'static>>> {
-    GATHERED.lock().unwrap_or_else(PoisonError::into_inner)
+fn local_step() -> MutexGuard<'static, Option<LocalStep>> {
+    LOCAL_STEP.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn internal_error() -> Error {
+    let message = "the plugin had an internal error; please report it, with this node's slurmd log";
+    Error::new(ErrorKind::Internal, message)
 }

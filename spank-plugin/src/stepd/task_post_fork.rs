@@ -1,13 +1,16 @@
-//! As root, for each task in turn, after its affinity is set and before any task goes on.
+//! As root, for each task in turn, after its affinity and its device filter are set and before any task goes on.
 
 use node_probe::affinity;
 use slurm_spank::SpankHandle;
 
-use super::gathered;
+use super::facts::Facts;
+use super::local_step;
+use crate::config::Config;
 
 /// Notes the task's CPUs. After the last task, places them all.
-pub(crate) fn place(spank: &SpankHandle) {
-    if let (Some(local), Ok(rank)) = (gathered().as_mut(), spank.task_id()) {
-        local.add_task(rank as usize, || affinity::of(spank.task_pid().ok()?));
+pub(crate) fn place(spank: &SpankHandle, config: &Config) {
+    if let (Some(local), Ok(rank)) = (local_step().as_mut(), spank.task_id()) {
+        let cpus = || affinity::of(spank.task_pid().ok()?);
+        local.add_task(rank as usize, cpus, &Facts::new(spank, config));
     }
 }

@@ -49,6 +49,7 @@ pub(super) fn check_unmanaged(
     node: &Node,
     files: &SlurmFiles,
     elsewhere: &[DeviceFile],
+    maps_by_default: bool,
     report: &mut Report,
 ) {
     let managed: Vec<&Gpu> = node
@@ -73,7 +74,8 @@ pub(super) fn check_unmanaged(
             .map(|gpu| format!("{} ({})", gpu.file(), gpu.pci));
         names.collect::<Vec<_>>().join(", ")
     };
-    if !theirs.is_empty() {
+    let is_repaired = maps_by_default && node.constrained;
+    if !theirs.is_empty() && !is_repaired {
         report.notes.push(format!(
             "another Slurm node on this host has {}. Jobs here can open those too, so set default=repair in plugstack.conf",
             named(&theirs)
@@ -91,6 +93,13 @@ pub(super) fn check_unmanaged(
             ),
             format!("add Gres={gres} to that line, with GresTypes=gpu"),
         ),
+        None if is_repaired => {
+            let note = format!(
+                "Slurm does not manage {}, and the site's default keeps it out of jobs' lists",
+                named(&unmanaged)
+            );
+            return report.notes.push(note);
+        }
         None => Finding::new(
             "unmanaged-device",
             format!(

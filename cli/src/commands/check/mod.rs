@@ -10,7 +10,7 @@ mod refusals;
 mod sockets;
 
 use clap::Args;
-use gres_mapper::{DeviceFile, Error, Node};
+use gres_mapper::{DeviceFile, Error, Mode, Node};
 use node_probe::{Probe, SlurmFiles};
 use serde::Serialize;
 use slurm_conf::{Logging, nodes_on_its_host};
@@ -43,6 +43,34 @@ pub struct Check {
 }
 
 pub fn run(options: &Check, probe: &Probe) -> Verdict {
+    let report = match examine(options, probe) {
+        Ok((report, node)) if !options.json => {
+            return page(&report, &node)
+                .print()
+                .map(|()| report.findings.is_empty());
+        }
+        Ok((report, _)) => report,
+        Err(Failure::Found(cause)) if options.json => {
+            let (cause, remedy) = cause
+                .rsplit_once("; ")
+                .unwrap_or((&cause, "correct that, and check again"));
+            Report {
+                node: options
+                    .files
+                    .node_name
+                    .clone()
+                    .unwrap_or_else(machine::node_name),
+                findings: vec![Finding::cannot_tell("unreadable", cause, remedy)],
+                ..Report::default()
+            }
+        }
+        Err(failure) => return Err(failure),
+    };
+    print_json(&report, false)?;
+    Ok(report.findings.is_empty())
+}
+
+fn examine(options: &Check, probe: &Probe) -> Result<(Report, Node), Failure> {
     let gpus = probe.gpus()?;
     let slurm_conf = match machine::slurm_conf(probe) {
         Err(_) if gpus.is_empty() => {
@@ -50,9 +78,9 @@ pub fn run(options: &Check, probe: &Probe) -> Verdict {
                 "{NO_GPU}, and there is no slurm.conf; run this on a GPU node or a login node"
             )));
         }
-        found => std::path::absolute(found?).unwrap_or_default(),
+        found => found?,
     };
-    let slurm_conf = &*slurm_conf.to_string_lossy();
+    let slurm_conf = slurm_conf.as_str();
     let files = machine::slurm_files(probe, &options.files, &gpus)?;
     let mut node = probe.configured(gpus, &files);
     probe.add_topology(&mut node);
@@ -61,10 +89,37 @@ pub fn run(options: &Check, probe: &Probe) -> Verdict {
         ..Report::default()
     };
 
+    let agrees = |path: &str| {
+        let other = Files {
+            gres_conf: Some(path.into()),
+            node_name: Some(files.node.clone()),
+        };
+        let listed = configured(probe, &node, &other)?;
+        let own = node.gres.iter().map(|gres| &gres.files);
+        Ok(node.gpus.is_empty() || listed.gres.iter().map(|gres| &gres.files).eq(own))
+    };
+    let default = plugstack::check(&files, &agrees, &mut report).map(|default| default.mode);
+    if default == Some(Mode::Audit) {
+        let logging = Logging::read(slurm_conf, &mut probe.loader(slurm_conf))?;
+        report.findings.extend(logging::check(&logging));
+    }
+    refusals::of_text(
+        probe,
+        slurm_conf,
+        options.files.gres_conf.as_deref(),
+        &mut report,
+    );
     if !node.gpus.is_empty() {
         let neighbours = nodes_on_its_host(slurm_conf, &files.node, &mut probe.loader(slurm_conf))?;
         let elsewhere = devices_of(probe, &node, &options.files, &neighbours)?;
-        check_gpus(probe, &node, &files, &elsewhere, &mut report);
+        check_gpus(
+            probe,
+            &node,
+            &files,
+            &elsewhere,
+            default.is_some_and(Mode::maps),
+            &mut report,
+        );
     } else if files.slurm.gpu_count() > 0 {
         report.findings.push(Finding::new(
             "missing-device",
@@ -75,26 +130,7 @@ pub fn run(options: &Check, probe: &Probe) -> Verdict {
             "load the GPUs' driver, and check again",
         ));
     }
-    let agrees = |path: &str| {
-        let other = Files {
-            gres_conf: Some(path.into()),
-            node_name: Some(files.node.clone()),
-        };
-        let listed = configured(probe, &node, &other)?;
-        let own = node.gres.iter().map(|gres| &gres.files);
-        Ok(node.gpus.is_empty() || listed.gres.iter().map(|gres| &gres.files).eq(own))
-    };
-    if plugstack::check(&files, &agrees, &mut report).is_some_and(|default| default.only_audits) {
-        let logging = Logging::read(slurm_conf, &mut probe.loader(slurm_conf))?;
-        report.findings.extend(logging::check(&logging));
-    }
-
-    if options.json {
-        print_json(&report, false)?;
-    } else {
-        page(&report, &node).print()?;
-    }
-    Ok(report.findings.is_empty())
+    Ok((report, node))
 }
 
 /// The node's GPUs as other files, or those of another node, would set them up.
@@ -131,6 +167,7 @@ fn check_gpus(
     node: &Node,
     files: &SlurmFiles,
     elsewhere: &[DeviceFile],
+    maps_by_default: bool,
     report: &mut Report,
 ) {
     if files.slurm.gpus.is_none() {
@@ -140,7 +177,12 @@ fn check_gpus(
         ));
     }
     refusals::by_slurmd(files, report);
-    if probe.hides_amd_gpus() {
+    if let Some(finding) =
+        refusals::of_types(files).or_else(|| refusals::of_detection(probe, files))
+    {
+        // Slurm then has no GPU here, and all else would only follow from that.
+        report.findings.push(finding);
+    } else if probe.hides_amd_gpus() {
         report.findings.push(Finding::cannot_tell(
             "gres-order",
             "inside a job the kernel hides the other AMD GPUs, and with them their order",
@@ -148,7 +190,7 @@ fn check_gpus(
         ));
     } else {
         devices::check(probe, node, files, report);
-        devices::check_unmanaged(node, files, elsewhere, report);
+        devices::check_unmanaged(node, files, elsewhere, maps_by_default, report);
         gres::check(probe, node, files, elsewhere, report);
         refusals::by_plugin(node, report);
     }

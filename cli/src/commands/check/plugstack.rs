@@ -2,9 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use gres_mapper::slurm::{SiteArgument, release};
+use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
-use gres_mapper::{Error, Policy, SlurmVersion};
+use gres_mapper::{Error, Request, SlurmVersion};
 use node_probe::{SlurmFiles, read_text};
 use slurm_conf::{MAX_CONF_BYTES, PlugstackLine, plugstack_lines, rejected_line};
 
@@ -13,6 +13,7 @@ use crate::commands::doctor::elf::Elf;
 use crate::machine;
 use crate::output::finding::Finding;
 
+const DROP_INS: &str = "/etc/slurm/plugstack.conf.d/*.conf";
 const MAX_FILES: usize = 1024;
 /// Where Slurm looks for a plugin that is named without a folder, in the usual builds.
 const PLUGIN_FOLDERS: &str = "/usr/local/lib/slurm:/usr/lib64/slurm:/usr/lib/x86_64-linux-gnu/slurm-wlm:/usr/lib/aarch64-linux-gnu/slurm-wlm";
@@ -40,7 +41,7 @@ pub(super) fn check(
     files: &SlurmFiles,
     agrees: &dyn Fn(&str) -> Result<bool, Error>,
     report: &mut Report,
-) -> Option<Policy> {
+) -> Option<Request> {
     let main =
         Path::new(&files.folder).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
     let mut plugins = Vec::new();
@@ -52,13 +53,22 @@ pub(super) fn check(
         .iter()
         .position(|plugin| plugin.is_named("gpu_remap"))
     else {
-        let note = format!("{} does not load gpu-remap", main.display());
-        report.notes.push(note);
+        match unused_drop_in(&main) {
+            Some(finding) => report.findings.push(finding),
+            None => report
+                .notes
+                .push(format!("{} does not load gpu-remap", main.display())),
+        }
         return None;
     };
     let mut default = None;
     let ours = &plugins[at];
-    report.findings.extend(version(ours, files));
+    let of_build = version(ours, files);
+    // A plugin that was checked against this Slurm takes slurmd's own list of GPUs.
+    let reads_gres_conf = of_build
+        .as_ref()
+        .is_some_and(|finding| finding.check == "plugin-unchecked");
+    report.findings.extend(of_build);
     for argument in &ours.arguments {
         let (fault, remedy) = match SiteArgument::parse(argument) {
             Err(error) => (
@@ -66,7 +76,8 @@ pub(super) fn check(
                 error.to_string(),
             ),
             Ok(SiteArgument::GresConf(path))
-                if Path::new(path) != Path::new(&files.folder).join("gres.conf") =>
+                if reads_gres_conf
+                    && Path::new(path) != Path::new(&files.folder).join("gres.conf") =>
             {
                 let cause = match agrees(path) {
                     Ok(true) => continue,
@@ -77,13 +88,13 @@ pub(super) fn check(
                     Err(error) => error.to_string(),
                 };
                 (
-                    format!("gres_conf= stops every mapping on this node: {cause}"),
+                    format!("the plugin can map no step: {cause}"),
                     "remove gres_conf= from that line".to_owned(),
                 )
             }
             Ok(SiteArgument::GresConf(_)) => continue,
             Ok(SiteArgument::Default(request)) => {
-                default = Some(Policy::new(request));
+                default = Some(request);
                 continue;
             }
         };
@@ -118,6 +129,32 @@ pub(super) fn check(
         ));
     }
     default
+}
+
+pub(super) fn plugin_folders(files: &SlurmFiles) -> impl Iterator<Item = &Path> {
+    let folders = files.slurm.plugin_dir.as_deref().unwrap_or(PLUGIN_FOLDERS);
+    folders.split(':').map(Path::new)
+}
+
+/// A package puts its line among the drop-ins, which Slurm reads only if `main` includes them.
+fn unused_drop_in(main: &Path) -> Option<Finding> {
+    let mut plugins = Vec::new();
+    for file in glob::glob(DROP_INS).ok()?.flatten() {
+        let _ = read(&file, &mut plugins, &mut Vec::new());
+    }
+    let ours = plugins.iter().find(|plugin| plugin.is_named("gpu_remap"))?;
+    Some(Finding::new(
+        "plugstack",
+        format!(
+            "{} would load gpu-remap, but {} does not include it",
+            ours.place,
+            main.display()
+        ),
+        format!(
+            "echo 'include {DROP_INS}' >>{}  # if configless, to the controller's, and then: scontrol reconfigure",
+            main.display()
+        ),
+    ))
 }
 
 /// Adds the plugins of one file and those that it includes, in the order that Slurm runs them.
@@ -175,14 +212,8 @@ fn read(file: &Path, plugins: &mut Vec<Plugin>, seen: &mut Vec<PathBuf>) -> Resu
 
 fn version(plugin: &Plugin, files: &SlurmFiles) -> Option<Finding> {
     const NAME: &str = "plugin-version";
-    let folders = files
-        .slurm
-        .plugin_dir
-        .as_deref()
-        .unwrap_or(PLUGIN_FOLDERS)
-        .split(':');
-    let path = folders
-        .map(|folder| Path::new(folder).join(&plugin.path))
+    let path = plugin_folders(files)
+        .map(|folder| folder.join(&plugin.path))
         .find(|path| path.exists());
     let read = Elf::read(&path.unwrap_or(plugin.path.clone().into()))
         .and_then(|elf| Ok((elf.number("plugin_version")?, elf)));
@@ -212,16 +243,14 @@ fn version(plugin: &Plugin, files: &SlurmFiles) -> Option<Finding> {
         let remedy = format!("rebuild it against the headers of Slurm {slurm}, and install it");
         return Some(Finding::new(NAME, evidence, remedy));
     }
-    // Older plugins do not say.
-    let says = elf.number("gpu_remap_is_checked");
-    if says.map_or(release::is_checked(built), |is_checked| is_checked != 0) {
+    if elf.number("gpu_remap_is_checked") != Ok(0) {
         return None;
     }
     Some(Finding::new(
         "plugin-unchecked",
         format!(
-            "{}: the plugin was not checked against Slurm {built}, so by-rank and per-task need \
-             --gpu-bind=none beside --gpus-per-task, and cpus moves no task",
+            "{}: the plugin was not checked against Slurm {built}, so by-rank and per-task lift \
+             no binding, and cpus moves no task",
             plugin.place
         ),
         "rebuild it with 'make SLURM_SOURCE=DIR', where DIR is this Slurm's configured source, and install it",

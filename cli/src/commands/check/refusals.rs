@@ -1,10 +1,14 @@
 //! What would stop `slurmd` from starting, or the plugin from mapping.
 
-use gres_mapper::{ErrorKind, GresSet, Node, Request, Step};
-use node_probe::SlurmFiles;
-use slurm_conf::GresLine;
+use std::path::Path;
+
+use gres_mapper::text::printable;
+use gres_mapper::{ErrorKind, GresSet, Node, Request, Step, Vendor};
+use node_probe::{Probe, SlurmFiles};
+use slurm_conf::{AutoDetect, GresLine, constrains_devices};
 
 use super::Report;
+use super::plugstack::plugin_folders;
 use crate::output::finding::Finding;
 
 const ENV_FLAGS: [&str; 5] = [
@@ -56,6 +60,105 @@ pub(super) fn by_slurmd(files: &SlurmFiles, report: &mut Report) {
             .findings
             .push(Finding::new("gres-refused", evidence, remedy));
     }
+}
+
+/// Our parsers pass over characters that an editor hides, and Slurm's do not.
+pub(super) fn of_text(
+    probe: &Probe,
+    slurm_conf: &str,
+    gres_conf: Option<&Path>,
+    report: &mut Report,
+) {
+    let mut load = probe.loader(slurm_conf);
+    let mut load_and_look = |file: &str| {
+        let text = load(file)?;
+        let is_hidden = |c: char| c == '\u{feff}' || (c.is_whitespace() && !c.is_ascii());
+        let mut lines = (1..).zip(
+            text.lines()
+                .map(|line| line.split('#').next().unwrap_or("")),
+        );
+        if let Some((number, line)) = lines.find(|(_, line)| line.contains(is_hidden)) {
+            let what = if line.contains('\u{feff}') {
+                "a byte-order mark"
+            } else {
+                "a non-breaking or other special space"
+            };
+            report.findings.push(Finding::new(
+                "file-refused",
+                format!(
+                    "{}:{number}: Slurm cannot use this line, which has {what}",
+                    printable(file)
+                ),
+                "type it again with plain spaces, and save the file with no byte-order mark",
+            ));
+        }
+        Ok(text)
+    };
+    let gres_conf = gres_conf
+        .and_then(|path| std::path::absolute(path).ok())
+        .unwrap_or("gres.conf".into());
+    for file in [slurm_conf, &gres_conf.to_string_lossy(), "cgroup.conf"] {
+        // This reads any of them, with all that it includes. Two need not exist.
+        let _ = constrains_devices(file, &mut load_and_look);
+    }
+}
+
+/// Without detection, each type in `Gres=` must have lines of that type.
+pub(super) fn of_types(files: &SlurmFiles) -> Option<Finding> {
+    let lines = &files.gres.lines;
+    let line = lines.iter().find(|line| line.kind.is_some())?;
+    let is_listed = |kind: &str| {
+        lines.iter().any(|line| {
+            line.kind
+                .as_ref()
+                .is_some_and(|own| own.eq_ignore_ascii_case(kind))
+        })
+    };
+    let mut declared = files
+        .slurm
+        .gpus
+        .iter()
+        .flatten()
+        .filter_map(|(kind, _)| kind.as_deref());
+    let lacking =
+        printable(declared.find(|kind| !is_listed(kind) && !super::gres::detects(files))?);
+    let evidence = format!(
+        "slurm.conf counts GPUs of type {lacking}, but {} has Type={}, and no line has that type, so Slurm takes the node out of service",
+        line.place,
+        printable(line.kind.as_ref()?)
+    );
+    Some(Finding::new(
+        "gres-refused",
+        evidence,
+        "give the GPUs the same type in Gres= and in Type=",
+    ))
+}
+
+/// Slurm has a plugin for a vendor's library only if it was built with that.
+pub(super) fn of_detection(probe: &Probe, files: &SlurmFiles) -> Option<Finding> {
+    let (method, instead) = match files.gres.auto_detect {
+        AutoDetect::Library(Vendor::Nvidia) => ("nvml", "use AutoDetect=nvidia, or list"),
+        AutoDetect::Library(Vendor::Amd) => ("rsmi", "list"),
+        AutoDetect::Library(_) => ("oneapi", "list"),
+        _ => return None,
+    };
+    let has = |file: &str| plugin_folders(files).any(|folder| folder.join(file).exists());
+    let has_other_list = files
+        .gres
+        .lines
+        .iter()
+        .any(|line| line.gpus.iter().any(|gpu| !gpu.is_empty()))
+        || probe.exists(&format!("{}/fake_gpus.conf", files.folder));
+    if has_other_list || !has("gpu_generic.so") || has(&format!("gpu_{method}.so")) {
+        return None;
+    }
+    Some(Finding::new(
+        "gres-refused",
+        format!(
+            "gres.conf has AutoDetect={method}, but this Slurm has no gpu_{method}.so, and so finds no GPU"
+        ),
+        format!("{instead} the GPUs with File=, or install that plugin of Slurm's"),
+    ))
 }
 
 fn env_flags(line: &GresLine) -> Vec<&'static str> {

@@ -3,8 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use gres_mapper::Environment;
-use gres_mapper::inference::Process;
+use gres_mapper::inference::{NodeView, Process};
+use gres_mapper::{Environment, Error};
 use node_probe::Probe;
 
 use super::python;
@@ -27,6 +27,11 @@ pub struct Job {
     pub process: Process,
     /// The process's, with what an `env` before the program sets.
     pub env: Environment,
+    pub here: Result<NodeView, Error>,
+    /// As it was typed.
+    pub command: Vec<String>,
+    /// The beginning of the script that it runs, if it runs one.
+    pub script: String,
     pub loader: Loader,
     pub program: Option<Program>,
     /// What kept the program from being read whole.
@@ -47,12 +52,24 @@ impl Job {
             .iter()
             .map(|word| word.to_string_lossy().into_owned())
             .collect();
-        let found = Some(words)
+        let found = Some(words.clone())
             .filter(|words| !words.is_empty())
             .map(|words| resolve(words, &mut process.env));
         let env = process.env.clone();
         let found = found.transpose()?;
+        let here = crate::process::node_view(probe, &process).map(|mut here| {
+            probe.add_topology(&mut here.node);
+            crate::process::add_cpus(probe, &process, &mut here);
+            here
+        });
+        let files = found.iter().flat_map(|(_, arguments)| arguments.first());
+        let script = files
+            .filter_map(|file| beginning(Path::new(file), 1 << 20).ok())
+            .next();
         let mut job = Self {
+            here,
+            command: words,
+            script: String::from_utf8_lossy(&script.unwrap_or_default()).into_owned(),
             probe: probe.clone(),
             loader: Loader::new(&env),
             env,

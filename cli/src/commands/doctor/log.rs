@@ -1,9 +1,10 @@
 //! Known messages in a failed job's output, at any size and in any encoding.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
+use flate2::bufread::MultiGzDecoder;
 use memchr::memmem;
 
 use super::checks::{self, Check, Symptom};
@@ -38,13 +39,13 @@ pub fn read(path: &Path) -> Result<Vec<Finding>, Failure> {
         })
         .collect();
     let scanned = if path == Path::new("-") {
-        scan(&mut io::stdin(), &mut tallies)
+        unpack_and_scan(io::stdin(), &mut tallies)
     } else {
-        File::open(path).and_then(|mut file| scan(&mut file, &mut tallies))
+        File::open(path).and_then(|file| unpack_and_scan(file, &mut tallies))
     };
     scanned.map_err(|error| {
         Failure::Usage(format!(
-            "cannot read {}: {error}; name the job's output file",
+            "cannot read the job's output in {}: {error}",
             path.display()
         ))
     })?;
@@ -68,6 +69,21 @@ pub fn read(path: &Path) -> Result<Vec<Finding>, Failure> {
         )
     };
     Ok(tallies.into_iter().map(finding).collect())
+}
+
+fn unpack_and_scan(source: impl Read, tallies: &mut [Tally]) -> io::Result<()> {
+    let mut source = BufReader::new(source);
+    let program = match source.fill_buf()? {
+        [0x1f, 0x8b, ..] => return scan(&mut MultiGzDecoder::new(source), tallies),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => "xzcat",
+        [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstdcat",
+        [b'B', b'Z', b'h', b'1'..=b'9', ..] => "bzcat",
+        [b'P', b'K', 3, 4, ..] => "funzip",
+        _ => return scan(&mut source, tallies),
+    };
+    Err(io::Error::other(format!(
+        "it is compressed, and not by gzip, so use: {program} FILE | gpu-remap doctor --log -"
+    )))
 }
 
 fn scan(source: &mut dyn Read, tallies: &mut [Tally]) -> io::Result<()> {

@@ -2,7 +2,6 @@
 
 mod checks;
 pub(super) mod elf;
-mod fold;
 mod job;
 mod log;
 mod python;
@@ -15,13 +14,24 @@ use job::Job;
 use node_probe::Probe;
 use serde_json::json;
 
-use crate::machine;
+use crate::inventory::no_gpu_was_asked;
 use crate::output::finding::Finding;
-use crate::output::{Page, Tone, listed, print_json};
-use crate::verdict::Verdict;
+use crate::output::remedy::for_this_cluster;
+use crate::output::{Page, Tone, folded, print_json, tasks};
+use crate::rendezvous::meet;
+use crate::verdict::{Failure, Verdict};
+use crate::{machine, process};
 
-/// A finding, and the tasks that have it.
-type Folded = (Finding, Vec<u32>);
+/// What is printed for one node, or for a log. Each item has the tasks that it holds for.
+#[derive(Default)]
+struct Report {
+    node: Option<String>,
+    findings: Vec<(Finding, Vec<u32>)>,
+    /// They do not change the exit status.
+    notes: Vec<(String, Vec<u32>)>,
+    /// The line to print if there is no finding.
+    if_fine: Option<String>,
+}
 
 #[derive(Args)]
 pub struct Doctor {
@@ -38,72 +48,118 @@ pub struct Doctor {
 
 pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
     if let Some(path) = &options.log {
-        let findings: Vec<Folded> = log::read(path)?
-            .into_iter()
-            .map(|finding| (finding, Vec::new()))
-            .collect();
-        print(options, &findings, None, Some("no known cause in this log"))?;
-        return Ok(findings.is_empty());
+        let report = Report {
+            findings: log::read(path)?
+                .into_iter()
+                .map(|finding| (finding, Vec::new()))
+                .collect(),
+            if_fine: Some("no known cause in this log".to_owned()),
+            ..Report::default()
+        };
+        return print(options, report);
     }
     let job = Job::new(&options.program, probe)?;
     let found = checks::ALL.iter().flat_map(|check| (check.run)(&job));
-    let own: Vec<Finding> = job.doubts.iter().cloned().chain(found).collect();
-    let rank = job
-        .process
-        .slurm
-        .as_ref()
-        .and(job.env.get("SLURM_PROCID"))
-        .and_then(|rank| rank.parse().ok());
-    let Some(findings) = fold::on_node(&job.process, rank.unwrap_or(0), &own) else {
-        return Ok(own.is_empty());
-    };
+    let findings: Vec<Finding> = job.doubts.iter().cloned().chain(found).collect();
 
-    let is_first = rank.is_none_or(|rank| rank == 0) && job.process.local_rank() == 0;
-    let healthy = match job.program {
-        Some(_) => "healthy: no finding",
-        None if !options.program.is_empty() => {
-            "healthy: no finding; to have a program's libraries checked too, put doctor inside the script, before it"
-        }
-        None => "healthy: no finding; name the program after -- to have its libraries checked too",
-    };
-    print(
-        options,
-        &findings,
-        rank.map(|_| machine::node_name()),
-        is_first.then_some(healthy),
-    )?;
-    Ok(findings.is_empty())
+    // The first task to come prints for all the node's.
+    let mut verdict = Ok(findings.is_empty());
+    let own = (process::rank(&job.process), findings, notes(&job));
+    meet(&job.process, "doctor", own, |all| {
+        let is_in_step = job.process.slurm.is_some() && job.env.get("SLURM_PROCID").is_some();
+        let report =
+            Report {
+                node: is_in_step.then(machine::node_name),
+                if_fine: all
+                    .iter()
+                    .any(|(rank, ..)| *rank == 0)
+                    .then(|| what_was_checked(&job)),
+                findings: folded(all.iter().flat_map(|(rank, findings, _)| {
+                    findings.iter().map(|one| (*rank, one.clone()))
+                })),
+                notes: folded(
+                    all.iter()
+                        .flat_map(|(rank, _, notes)| notes.iter().map(|one| (*rank, one.clone()))),
+                ),
+            };
+        verdict = print(options, report);
+    });
+    verdict
 }
 
-fn print(
-    options: &Doctor,
-    findings: &[Folded],
-    node: Option<String>,
-    healthy: Option<&str>,
-) -> Result<(), crate::verdict::Failure> {
+fn notes(job: &Job) -> Vec<String> {
+    let Ok(here) = &job.here else {
+        return Vec::new();
+    };
+    let (_, nearness) = job.process.own_gpus(here);
+    let remedy = nearness.as_ref().and_then(|nearness| nearness.remedy());
+    let far = remedy.map(|remedy| format!("far from the GPU: {remedy}"));
+    no_gpu_was_asked(&job.process, here)
+        .into_iter()
+        .chain(far)
+        .collect()
+}
+
+fn what_was_checked(job: &Job) -> String {
+    let checked = match job.program {
+        Some(_) => "the GPUs, processes, network cards and the program's libraries",
+        None if job.command.is_empty() => {
+            "the GPUs, processes and network cards; for its libraries too, name the program after --"
+        }
+        None => {
+            "the GPUs, processes and network cards; for a program's libraries too, put doctor inside the script"
+        }
+    };
+    match job.process.slurm {
+        Some(_) => format!(
+            "no finding in {checked}. This judged its own step, so give that the real one's flags"
+        ),
+        None => format!("no finding in {checked}. This judged no step, so run it with srun too"),
+    }
+}
+
+fn print(options: &Doctor, mut report: Report) -> Result<bool, Failure> {
+    for (finding, ranks) in &mut report.findings {
+        finding.remedy = for_this_cluster(&finding.remedy);
+        ranks.retain(|_| report.node.is_some());
+    }
     if options.json {
-        let entry = |(finding, tasks): &Folded| {
+        let finding = |(finding, ranks): &(Finding, Vec<u32>)| {
             let mut entry = json!(finding);
-            entry["tasks"] = json!(if node.is_some() { &tasks[..] } else { &[] });
+            entry["tasks"] = json!(ranks);
             entry
         };
-        return print_json(
-            &json!({"node": node, "findings": findings.iter().map(entry).collect::<Vec<_>>()}),
+        let findings: Vec<_> = report.findings.iter().map(finding).collect();
+        let notes: Vec<_> = report
+            .notes
+            .iter()
+            .map(|(note, _)| for_this_cluster(note))
+            .collect();
+        print_json(
+            &json!({"node": report.node, "findings": findings, "notes": notes}),
             false,
-        );
+        )?;
+        return Ok(report.findings.is_empty());
     }
+    let place = |ranks: &[u32]| {
+        report
+            .node
+            .as_ref()
+            .map_or(String::new(), |node| format!(" ({node}, {})", tasks(ranks)))
+    };
     let mut page = Page::new();
-    for (finding, tasks) in findings {
-        let noun = if tasks.len() == 1 { "task" } else { "tasks" };
-        finding.write(
-            &mut page,
-            &node.as_ref().map_or(String::new(), |node| {
-                format!(" ({node}, {noun} {})", listed(tasks))
-            }),
+    for (finding, ranks) in &report.findings {
+        finding.write(&mut page, &place(ranks));
+    }
+    for (note, ranks) in &report.notes {
+        page.line(
+            Tone::Plain,
+            &format!("note{}: {}", place(ranks), for_this_cluster(note)),
         );
     }
-    if let (Some(line), []) = (healthy, findings) {
+    if let (Some(line), []) = (&report.if_fine, &report.findings[..]) {
         page.line(Tone::Good, line);
     }
-    page.print()
+    page.print()?;
+    Ok(report.findings.is_empty())
 }

@@ -1,16 +1,15 @@
 //! `gpu-remap explain`: what each task would get from stock Slurm, and from the plugin.
 
-mod flags;
 mod prediction;
 mod table;
 
 use std::path::PathBuf;
 
-use clap::Args;
 use clap::builder::PossibleValuesParser;
-use flags::SrunFlags;
-use gres_mapper::slurm::{Launch, release};
-use gres_mapper::{CpuSet, GresSet, Policy, Request, SlurmVersion, Vendor, examples};
+use clap::{Args, Parser};
+use gres_mapper::slurm::release;
+use gres_mapper::srun::Flags;
+use gres_mapper::{CpuSet, Error, GresSet, Node, Request, SlurmVersion, Srun, Vendor, examples};
 use prediction::Prediction;
 
 use super::{WORDS, WORDS_IN_FULL, snapshot};
@@ -32,9 +31,9 @@ pub struct Explain {
     /// The step's CPUs on the node, such as 0-7,64-71 [default: what its flags give it in a job with the whole node]
     #[arg(long, value_name = "LIST")]
     pub step_cpus: Option<CpuSet>,
-    #[arg(long, alias = "gpu-remap", value_name = "WORD,...", help = WORDS, long_help = WORDS_IN_FULL)]
-    #[arg(default_value = "repair", default_missing_value = "repair", num_args = 0..=1)]
-    pub remap: Request,
+    #[arg(long, value_name = "WORD,...", help = WORDS, long_help = WORDS_IN_FULL)]
+    #[arg(default_missing_value = "repair", num_args = 0..=1)]
+    pub remap: Option<Request>,
     /// Take the words of --remap for a site's default= in plugstack.conf
     #[arg(long)]
     pub site_default: bool,
@@ -51,93 +50,84 @@ pub struct Explain {
         flatten,
         next_help_heading = "Flags of srun [default: a task for each GPU, --gpu-bind=none]"
     )]
-    pub srun: SrunFlags,
+    pub srun: Flags,
 }
 
 pub fn run(options: &Explain) -> Verdict {
-    let (mut node, stored_version) = match &options.snapshot {
-        Some(path) => snapshot::read(path)?,
-        None => {
-            let name = options.example.as_deref().unwrap_or("reversed8");
-            (
-                examples::node(name)
-                    .ok_or(Failure::Usage(format!("there is no example '{name}'")))?,
-                None,
-            )
-        }
-    };
+    let usage = |error: Error| Failure::Usage(error.to_string());
+    let (mut node, stored_version) = read_node(options)?;
     node.constrained &= !options.unconstrained;
-    let no_flags = options.srun == SrunFlags::default();
+    let slurm = options.slurm.or(stored_version).unwrap_or(release::USUAL);
+
+    let mut flags = options.srun.clone().or_line().map_err(usage)?;
+    let words = options.remap.or(flags.gpu_remap).unwrap_or_default();
+    let has_own_node = options.snapshot.is_some() || options.example.is_some();
     let allocation: GresSet = match &options.allocation {
         Some(allocation) => allocation.clone(),
-        None if no_flags && options.snapshot.is_none() && options.example.is_none() => {
-            "1-3,7".parse()?
-        }
+        None if flags.is_empty() && !has_own_node => "1-3,7".parse()?,
         None => node.indexed().map(|(index, _)| index).collect(),
     };
-    let flags = if no_flags {
-        SrunFlags::reported(allocation.len())
-    } else {
-        options.srun.clone()
+    if flags.is_empty() {
+        flags = Flags::parse_from(["--gpus-per-task=1", "--gpu-bind=none"]);
+    }
+    flags.gpu_remap = (!options.site_default).then_some(words);
+    let binding = match flags.options().tres_bind.strip_prefix("gres/gpu:") {
+        Some(form) => format!("--gpu-bind={form}"),
+        None => "no binding".to_owned(),
     };
-    let slurm = options
-        .slurm
-        .or(stored_version)
-        .unwrap_or(SlurmVersion::new(24, 11, 5));
-    if slurm < release::OLDEST {
-        return Err(Failure::Usage(format!(
-            "Slurm {slurm} is older than the model; use --slurm 23.11 or later"
-        )));
-    }
-    let mut step = flags
-        .step(&node, &allocation, options.step_cpus.as_ref(), slurm)
-        .map_err(Failure::Usage)?;
-    let mut request = options.remap;
-    request.site_default = options.site_default;
-    let policy = Policy::new(request);
-    Launch::decide(policy, &flags.as_srun_has_them(), &step.env).describe(&mut step);
-    if !release::is_checked(slurm) {
-        step.is_unchecked = true;
-        step.lifted = false;
-        step.allocated_cpus = CpuSet::default();
-    }
-    let vendor = node
-        .gpu_of(&node.gres[step.gpus[0].0 as usize])
-        .map_or(Vendor::Nvidia, |gpu| gpu.vendor);
 
-    let prediction = Prediction::new(&node, &step, vendor, flags.binding().as_deref(), policy)
-        .map_err(|error| Failure::Usage(error.to_string()))?;
+    let mut srun = Srun::from(flags).slurm(slurm);
+    if options.site_default {
+        srun = srun.site_default(words);
+    }
+    if let Some(cpus) = &options.step_cpus {
+        srun = srun.step_cpus(cpus.clone());
+    }
+    if is_checked_by_this_build(slurm) {
+        srun = srun.with_slurm_source();
+    }
+    let launch = srun.run(&node, allocation).map_err(usage)?;
+    let prediction = Prediction::new(&launch, srun.passed_over());
     if options.json {
         print_json(&prediction, false)?;
-    } else {
-        let binding = flags
-            .binding()
-            .map_or("no binding".to_owned(), |form| format!("--gpu-bind={form}"));
-        let asker = if options.site_default {
-            "default"
-        } else {
-            "--gpu-remap"
-        };
-        let mut page = Page::new();
-        page.line(
-            Tone::Plain,
-            &format!(
-                "{} on GPUs {} of {}, with {binding}",
-                counted(step.tasks, "task"),
-                step.gpus,
-                node.gres.len()
-            ),
-        );
-        table::write(
-            &mut page,
-            &prediction,
-            vendor,
-            &[
-                format!("Slurm {slurm}"),
-                format!("{asker}={}", options.remap),
-            ],
-        );
-        page.print()?;
+        return Ok(prediction.failure.is_none());
     }
+
+    let mut page = Page::new();
+    let tasks = counted(launch.stock.len(), "task");
+    let count = node.gres.len();
+    page.line(
+        Tone::Plain,
+        &format!("{tasks} on GPUs {} of {count}, with {binding}", launch.gpus),
+    );
+    let first = node.gpu_of(&node.gres[launch.gpus[0].0 as usize]);
+    let asker = if options.site_default {
+        "default"
+    } else {
+        "--gpu-remap"
+    };
+    table::write(
+        &mut page,
+        &prediction,
+        first.map_or(Vendor::Nvidia, |gpu| gpu.vendor),
+        &[format!("Slurm {slurm}"), format!("{asker}={words}")],
+    );
+    page.print()?;
     Ok(prediction.failure.is_none())
+}
+
+fn read_node(options: &Explain) -> Result<(Node, Option<SlurmVersion>), Failure> {
+    if let Some(path) = &options.snapshot {
+        return snapshot::read(path);
+    }
+    let name = options.example.as_deref().unwrap_or("reversed8");
+    let node =
+        examples::node(name).ok_or(Failure::Usage(format!("there is no example '{name}'")))?;
+    Ok((node, None))
+}
+
+/// Whether this command was built with `SLURM_SOURCE` naming that release, and so its plugin too.
+fn is_checked_by_this_build(slurm: SlurmVersion) -> bool {
+    let checked = option_env!("CHECKED_SLURM").and_then(|text| text.parse::<SlurmVersion>().ok());
+    checked.is_some_and(|checked| checked.release() == slurm.release())
 }

@@ -41,6 +41,11 @@ pub fn write(
     if tasks.iter().any(|row| row.remapped.cpus != row.cpus) {
         columns.push(column("CPUS", &|row| row.remapped.cpus.to_string()));
     }
+    if tasks.iter().any(|row| row.remapped.memory.is_some()) {
+        columns.push(column("MEMORY", &|row| {
+            cell(row.remapped.memory.map(listed))
+        }));
+    }
     for (heading, name) in [
         ("NIC", CARDS[0]),
         ("NIC", CARDS[1]),
@@ -84,8 +89,7 @@ fn of_side<'a>(title: &'a str, vendor: Vendor, sides: &[&Side]) -> [Column<'a>; 
         cells(&|side| {
             side.environment
                 .get(name)
-                .map_or("(unset)", String::as_str)
-                .to_owned()
+                .map_or("(unset)".to_owned(), |value| (*value).to_owned())
         })
     };
     let uses = |side: &Side| {
@@ -116,13 +120,13 @@ fn conclude(page: &mut Page, prediction: &Prediction) {
     let tasks = &prediction.tasks;
     let used: BTreeSet<GresIndex> = tasks
         .iter()
-        .flat_map(|row| &row.slurm.gpus)
+        .flat_map(|row| row.slurm.gpus)
         .flatten()
         .copied()
         .collect();
     let won: BTreeSet<GresIndex> = tasks
         .iter()
-        .flat_map(|row| &row.remapped.gpus)
+        .flat_map(|row| row.remapped.gpus)
         .flatten()
         .copied()
         .collect();
@@ -142,12 +146,36 @@ fn conclude(page: &mut Page, prediction: &Prediction) {
             "Stock Slurm shuts each task off from its peers' GPUs.",
         );
     }
-    let remedies: BTreeSet<&String> = tasks.iter().flat_map(|row| &row.remapped.nearer).collect();
+    let remedies: BTreeSet<&str> = tasks.iter().filter_map(|row| row.remapped.nearer).collect();
     for remedy in remedies {
         page.line(
             Tone::Plain,
             &format!("Some tasks are far from their GPUs: {remedy}."),
         );
+    }
+    let has_daemon = |row: &&Row| {
+        row.remapped
+            .environment
+            .contains_key("CUDA_MPS_PIPE_DIRECTORY")
+    };
+    let served: BTreeSet<&GresIndex> = tasks
+        .iter()
+        .filter(has_daemon)
+        .flat_map(|row| row.remapped.gpus)
+        .flatten()
+        .collect();
+    if !served.is_empty() {
+        page.line(
+            Tone::Plain,
+            &format!(
+                "An MPS daemon is started for each of GPUs {}.",
+                listed(served)
+            ),
+        );
+    }
+    if !prediction.passed_over.is_empty() {
+        let flags = prediction.passed_over.join(", ");
+        page.line(Tone::Plain, &format!("The prediction passes over {flags}."));
     }
     for warning in &prediction.warnings {
         page.line(Tone::Bad, &format!("gpu-remap warns: {warning}"));

@@ -1,18 +1,22 @@
 //! `gpu-remap show`: the GPUs that this process really has.
 
 mod runtime;
+mod table;
 mod tree;
 
 use clap::Args;
+use gres_mapper::Environment;
 use gres_mapper::placement::Nearness;
-use node_probe::Probe;
+use node_probe::{Probe, mps};
 use runtime::Comparison;
 use serde_json::json;
 
-use crate::inventory::{Inventory, Row, State};
+use crate::inventory::{Inventory, Row, State, no_gpu_was_asked};
 use crate::machine::{self, NO_GPU};
-use crate::output::{Page, Tone, cell, print_json};
+use crate::output::remedy::for_this_cluster;
+use crate::output::{Page, Tone, cell, listed, print_json};
 use crate::process::{self, NO_PLUGIN};
+use crate::rendezvous::meet;
 use crate::verdict::Verdict;
 
 #[derive(Args)]
@@ -34,10 +38,12 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
     machine::add_topology_and_ports(probe, &mut here.node);
     process::add_cpus(probe, &process, &mut here);
     let inventory = Inventory::new(&process, &here);
-    let nearness = process.nearness(&here);
+    let (own, nearness) = process.own_gpus(&here);
 
     let mut notes = Vec::new();
-    if here.node.gpus.is_empty() {
+    if let Some(note) = no_gpu_was_asked(&process, &here) {
+        notes.push(note);
+    } else if here.node.gpus.is_empty() {
         notes.push(NO_GPU.to_owned());
     } else if inventory.rows.is_empty() {
         notes.push("this process has no GPU".to_owned());
@@ -65,16 +71,18 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
                 .to_owned(),
         );
     }
-    let mut fine = inventory.rows.iter().all(|row| row.state == State::Visible);
-    if !fine && process.slurm.is_some() {
-        notes.push(format!("remedy: {}", inventory.remedy));
+    notes.extend(daemon(&process.env));
+    let has_right_gpus = inventory.rows.iter().all(|row| row.state == State::Visible);
+    if !has_right_gpus && process.slurm.is_some() {
+        notes.push(format!("remedy: {}", for_this_cluster(&inventory.remedy)));
     }
     let comparison = options
         .runtime
         .then(|| Comparison::new(&here, &process.env));
-    if let Some(comparison) = &comparison {
-        fine &= comparison.agrees == Some(true);
-    }
+    let fine = has_right_gpus
+        && comparison
+            .as_ref()
+            .is_none_or(|comparison| comparison.agrees == Some(true));
 
     let task = process
         .slurm
@@ -84,6 +92,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
     if options.json {
         print_json(
             &json!({
+                "node": task.map(|_| machine::node_name()),
                 "task": task,
                 "gpus": inventory.rows,
                 "notes": notes,
@@ -96,6 +105,28 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         )?;
         return Ok(fine);
     }
+    let is_alone = process.local_size() < 2;
+    let mut detail = Page::new();
+    if !inventory.rows.is_empty() && (is_alone || !has_right_gpus) {
+        let heading =
+            ["ORDINAL", "GRES", "MINOR", "PCI", "UUID", "NUMA", "NIC", ""].map(str::to_owned);
+        let rows = [(Tone::Heading, heading.to_vec())]
+            .into_iter()
+            .chain(inventory.rows.iter().map(cells));
+        detail.table(&rows.collect::<Vec<_>>());
+    }
+    if let Some(comparison) = comparison {
+        comparison.write(&mut detail);
+    }
+    if !is_alone {
+        let own = table::Task::new(&process, &here, &inventory, &own, nearness, notes, detail);
+        let mut printed = Ok(());
+        meet(&process, "show", own, |tasks| {
+            printed = table::page(tasks, options.topology.then_some(&here.node)).print()
+        });
+        return printed.map(|()| fine);
+    }
+
     let mut page = Page::new();
     if let Some(task) = task {
         page.line(
@@ -103,27 +134,39 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
             &format!("task {task} on {}", machine::node_name()),
         );
     }
-    if !inventory.rows.is_empty() {
-        let heading =
-            ["ORDINAL", "GRES", "MINOR", "PCI", "UUID", "NUMA", "NIC", ""].map(str::to_owned);
-        let rows = [(Tone::Heading, heading.to_vec())]
-            .into_iter()
-            .chain(inventory.rows.iter().map(cells));
-        page.table(&rows.collect::<Vec<_>>());
-    }
+    page.append(&detail);
     if let Some(nearness) = nearness {
         let name = task.map_or("this process".to_owned(), |task| format!("task {task}"));
-        page.line(Tone::Plain, &format!("{name} {nearness}"));
+        page.line(
+            Tone::Plain,
+            &for_this_cluster(&format!("{name} {nearness}")),
+        );
     }
     notes.iter().for_each(|note| page.line(Tone::Plain, note));
-    if let Some(comparison) = comparison {
-        comparison.write(&mut page);
-    }
     if options.topology {
-        tree::draw(&mut page, &here.node, &inventory);
+        tree::draw(&mut page, &here.node, |pci| {
+            let rows = inventory.rows.iter().filter(|row| row.pci == Some(pci));
+            let ordinals = listed(rows.filter_map(|row| row.ordinal));
+            (!ordinals.is_empty()).then(|| format!("ordinal {ordinals}"))
+        });
     }
     page.print()?;
     Ok(fine)
+}
+
+/// What comes of asking the MPS daemon that CUDA would look for, if there is any sign of one.
+fn daemon(env: &Environment) -> Option<String> {
+    let folder = mps::pipe_folder(env);
+    let is_named = env.get("CUDA_MPS_PIPE_DIRECTORY").is_some();
+    if !is_named && !std::path::Path::new(folder).join("control").exists() {
+        return None;
+    }
+    match mps::ask(folder) {
+        Ok(()) => Some(format!("it reaches the MPS daemon in {folder}")),
+        Err(_) => {
+            is_named.then(|| format!("no MPS daemon answers in {folder}, so it runs without MPS"))
+        }
+    }
 }
 
 fn cells(row: &Row) -> (Tone, Vec<String>) {

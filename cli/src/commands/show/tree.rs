@@ -2,24 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use gres_mapper::{Locality, Node};
+use gres_mapper::{Locality, Node, PciAddress};
 
-use crate::inventory::Inventory;
-use crate::output::{Page, Tone, listed};
+use crate::output::{Page, Tone};
 
-pub fn draw(page: &mut Page, node: &Node, inventory: &Inventory) {
+pub fn draw(page: &mut Page, node: &Node, mark_of: impl Fn(PciAddress) -> Option<String>) {
     let mut leaves: Vec<(&Locality, Tone, String)> = Vec::new();
     for gpu in &node.gpus {
-        let ordinals = listed(
-            inventory
-                .rows
-                .iter()
-                .filter(|row| row.pci == Some(gpu.pci))
-                .filter_map(|row| row.ordinal),
-        );
-        let (tone, mark) = match ordinals.as_str() {
-            "" => (Tone::Plain, String::new()),
-            _ => (Tone::Good, format!(" <- ordinal {ordinals}")),
+        let (tone, mark) = match mark_of(gpu.pci) {
+            None => (Tone::Plain, String::new()),
+            Some(mark) => (Tone::Good, format!(" <- {mark}")),
         };
         leaves.push((
             &gpu.locality,

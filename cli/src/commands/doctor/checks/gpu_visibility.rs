@@ -5,10 +5,10 @@ use gres_mapper::mapping::Record;
 use gres_mapper::slurm::Binding;
 use gres_mapper::{Mode, Selector, Vendor};
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, Job, symptom};
 use crate::inventory::{COUNT_FOR_HIP, Inventory, REPAIR, State};
 use crate::output::{cell, counted, listed};
-use crate::process::{self, NO_PLUGIN};
+use crate::process::NO_PLUGIN;
 
 const NAME: &str = "gpu-visibility";
 /// It depends on the program, so both are given.
@@ -22,14 +22,6 @@ const FROM_ZERO: &str = "srun --gpu-bind=none --gpu-remap=per-task ...  # and gi
 const NONE: &str = "the program sees no GPU";
 const ASK_FOR_ONE: &str = "srun --gpus-per-node=1 --gpu-remap ...  # or more; and do not set *_VISIBLE_DEVICES in the job's scripts";
 const SHUT_OFF: &str = "a task cannot open its peer's GPU, as when Slurm confines each to its own";
-
-const fn symptom(text: &'static str, cause: &'static str, remedy: &'static str) -> Symptom {
-    Symptom {
-        text,
-        cause,
-        remedy,
-    }
-}
 
 pub const CHECK: Check = Check {
     name: NAME,
@@ -72,6 +64,14 @@ pub const CHECK: Check = Check {
         // CUDA IPC, in Open MPI and in UCX
         symptom("cuIpcOpenMemHandle failed", SHUT_OFF, PLACE),
         symptom("cuIpcOpenMemHandle(", SHUT_OFF, PLACE),
+        // Cray MPICH, on NVIDIA and on AMD
+        symptom("cuIpcOpenMemHandle: ", SHUT_OFF, PLACE),
+        symptom("hsa_amd_ipc_memory_attach: ", SHUT_OFF, PLACE),
+        symptom(
+            "devices are busy or unavailable",
+            "two processes use a GPU that takes only one; ask for one for each task",
+            PLACE,
+        ),
         // CUDA and HIP, Lightning, DeepSpeed, Ray
         symptom("invalid device ordinal", TOO_FEW, BY_RANK),
         symptom("CUDA_ERROR_INVALID_DEVICE:", TOO_FEW, BY_RANK),
@@ -95,16 +95,16 @@ pub const CHECK: Check = Check {
 fn run(job: &Job) -> Vec<Finding> {
     let process = &job.process;
     let count = job.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
-    let here = match process::node_view(&job.probe, process) {
+    let here = match &job.here {
         Ok(here) if here.node.gpus.is_empty() && count == 0 => return Vec::new(),
         Ok(here) => here,
         Err(error) => return vec![Finding::cannot_tell(NAME, error, "gpu-remap check")],
     };
-    if process.has_copy_of_rocr(&here) {
+    if process.has_copy_of_rocr(here) {
         let evidence = "HIP_VISIBLE_DEVICES is a copy of ROCR_VISIBLE_DEVICES, but counts only the GPUs which that leaves";
         return vec![Finding::new(NAME, evidence, COUNT_FOR_HIP)];
     }
-    let inventory = Inventory::new(process, &here);
+    let inventory = Inventory::new(process, here);
     let mut findings: Vec<_> = inventory
         .doubt
         .iter()
@@ -130,8 +130,8 @@ fn run(job: &Job) -> Vec<Finding> {
         }
     }
     if !inventory.is_shared_out {
-        findings.extend(among_peers(job, &here, &inventory, count));
-        findings.extend(conflict(job, &here));
+        findings.extend(among_peers(job, here, &inventory, count));
+        findings.extend(conflict(job, here));
     }
     if process.lacks_plugin() {
         findings.push(Finding::new(

@@ -5,6 +5,7 @@ mod gpu_visibility;
 mod mpi_launch;
 mod mpi_malloc;
 mod network_card;
+mod processes;
 mod sharp_daemon;
 
 use super::job::Job;
@@ -12,6 +13,7 @@ use crate::output::finding::Finding;
 
 pub const ALL: &[Check] = &[
     gpu_visibility::CHECK,
+    processes::CHECK,
     network_card::CHECK,
     mpi_malloc::CHECK,
     mpi_launch::CHECK,
@@ -32,4 +34,12 @@ pub struct Symptom {
     pub text: &'static str,
     pub cause: &'static str,
     pub remedy: &'static str,
+}
+
+const fn symptom(text: &'static str, cause: &'static str, remedy: &'static str) -> Symptom {
+    Symptom {
+        text,
+        cause,
+        remedy,
+    }
 }

@@ -3,13 +3,16 @@
 use gres_mapper::Port;
 use gres_mapper::text::printable;
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, Job, Symptom, symptom};
 use crate::output::{listed, quoted};
 
 const NAME: &str = "network-card";
 const NO_MULTICAST: &str = "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0";
 /// MVAPICH turns multicast on from this many nodes.
 const MULTICAST_NODES: usize = 8;
+
+const PORT_IN_USE: &str = "another process on the node has the port, as when two runs use one MASTER_PORT, or each task starts a launcher";
+const OWN_PORT: &str = "srun --gpu-remap=torch ...  # gives each step its own; do not set MASTER_PORT in the job's scripts";
 
 pub const CHECK: Check = Check {
     name: NAME,
@@ -20,11 +23,8 @@ pub const CHECK: Check = Check {
             cause: "the card in MV2_IBA_HCA has no IPv4 address, which MVAPICH's multicast needs",
             remedy: "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0  # or name a card that has an address",
         },
-        Symptom {
-            text: "EADDRINUSE",
-            cause: "another process on the node has the port, as when two runs use one MASTER_PORT",
-            remedy: "srun --gpu-remap=torch ...  # gives each step its own; do not set MASTER_PORT in the job's scripts",
-        },
+        symptom("EADDRINUSE", PORT_IN_USE, OWN_PORT),
+        symptom("errno: 98 - Address already in use", PORT_IN_USE, OWN_PORT),
     ],
 };
 

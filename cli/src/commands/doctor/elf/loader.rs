@@ -1,29 +1,22 @@
-//! Finds a program's libraries by the rules of glibc's dynamic loader, as in ld.so(8).
-//!
-//! The `lddtree` crate searches for one finished program. `doctor` also needs the order of loading,
-//! `LD_PRELOAD`, and libraries that are opened later on top of those.
+//! Asks the system's dynamic loader which libraries a program gets. `ld.so --list` runs none of their code.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use gres_mapper::Environment;
 
-use super::{Elf, beginning};
+use super::Elf;
+use crate::process::ask::output_of;
 
-const DEFAULT_FOLDERS: [&str; 6] = [
-    "/lib/x86_64-linux-gnu",
-    "/lib/aarch64-linux-gnu",
-    "/lib64",
-    "/usr/lib64",
-    "/lib",
-    "/usr/lib",
-];
-const MAX_OBJECTS: usize = 2048;
+/// Never the one that the program names, which would be the program's own code.
+const SYSTEM_LOADER: &str = if cfg!(target_arch = "aarch64") {
+    "/lib/ld-linux-aarch64.so.1"
+} else {
+    "/lib64/ld-linux-x86-64.so.2"
+};
 
 pub struct Loader {
-    library_path: String,
-    preload: Vec<String>,
-    /// The names and paths in `/etc/ld.so.cache`.
-    cache: Vec<(String, PathBuf)>,
+    env: Environment,
 }
 
 /// All that is in a process once something has been loaded.
@@ -31,9 +24,10 @@ pub struct Loader {
 pub struct Closure {
     /// In the order that symbols are looked up in.
     pub objects: Vec<Elf>,
-    /// The object that asked for each; the first has none.
-    parents: Vec<Option<usize>>,
-    /// Libraries that are nowhere, each with the file that needs it.
+    /// The program, if the loader could list it, and what has been opened on top of it.
+    program: Option<PathBuf>,
+    opened: Vec<String>,
+    /// The first library that is nowhere, with the file that was being loaded.
     pub missing: Vec<(String, PathBuf)>,
     /// Why some files could not be read.
     pub faults: Vec<String>,
@@ -50,36 +44,26 @@ impl Closure {
 
 impl Loader {
     pub fn new(env: &Environment) -> Self {
-        let preloaded = String::from_utf8_lossy(
-            &beginning(Path::new("/etc/ld.so.preload"), 65536).unwrap_or_default(),
-        )
-        .into_owned();
-        let lists = [env.get("LD_PRELOAD").unwrap_or(""), &preloaded];
-        let preload = lists
-            .iter()
-            .flat_map(|list| list.split([':', ' ', '\n']))
-            .filter(|name| !name.is_empty());
-        Self {
-            library_path: env.get("LD_LIBRARY_PATH").unwrap_or("").replace(';', ":"),
-            preload: preload.map(str::to_owned).collect(),
-            cache: cache(&beginning(Path::new("/etc/ld.so.cache"), 64 << 20).unwrap_or_default())
-                .unwrap_or_default(),
-        }
+        Self { env: env.clone() }
     }
 
     /// What a program has when it starts.
     pub fn start(&self, program: Elf) -> Closure {
-        let mut closure = Closure {
-            objects: vec![program],
-            parents: vec![None],
-            ..Closure::default()
-        };
-        self.preload
-            .iter()
-            .for_each(|name| self.add(&mut closure, name, Some(0)));
-        // The loader only warns of these.
-        closure.missing.clear();
-        self.complete(closure, 0)
+        // $ORIGIN is the folder behind any links.
+        let path = program.path.canonicalize().unwrap_or(program.path.clone());
+        let mut closure = Closure::default();
+        if program.has_auditor {
+            closure.faults.push(format!(
+                "{} names an auditing library, which listing the others would run",
+                path.display()
+            ));
+        }
+        let can_be_listed = program.needs_libraries && !program.has_auditor;
+        closure.objects.push(program);
+        if can_be_listed && self.add(&mut closure, &path, &path) {
+            closure.program = Some(path);
+        }
+        closure
     }
 
     /// What a process has after `dlopen(name)`. What it lacked before is not repeated.
@@ -89,149 +73,70 @@ impl Loader {
             faults: Vec::new(),
             ..before.clone()
         };
-        self.add(
-            &mut closure,
-            name,
-            (!before.objects.is_empty()).then_some(0),
-        );
-        self.complete(closure, before.objects.len())
-    }
-
-    /// Breadth first, from object `next` on.
-    fn complete(&self, mut closure: Closure, mut next: usize) -> Closure {
-        while next < closure.objects.len().min(MAX_OBJECTS) {
-            closure.objects[next]
-                .needed
-                .clone()
-                .iter()
-                .for_each(|name| self.add(&mut closure, name, Some(next)));
-            next += 1;
+        closure.opened.push(name.to_owned());
+        let program = before.program.clone().unwrap_or("/bin/sh".into());
+        if !self.add(&mut closure, &program, Path::new(name)) {
+            closure.opened.pop();
         }
         closure
     }
 
-    fn add(&self, closure: &mut Closure, name: &str, parent: Option<usize>) {
-        if closure.objects.iter().any(|object| object.name() == name)
-            || closure.missing.iter().any(|(one, _)| one == name)
-        {
-            return;
+    /// Adds what the loader lists for `program`, and says whether the file `wanted` has loaded.
+    fn add(&self, closure: &mut Closure, program: &Path, wanted: &Path) -> bool {
+        let mut preload: Vec<&str> = self.env.get("LD_PRELOAD").into_iter().collect();
+        preload.extend(closure.opened.iter().map(String::as_str));
+        let mut loader = Command::new(SYSTEM_LOADER);
+        loader
+            .env_clear()
+            .env("LD_PRELOAD", preload.join(":"))
+            .arg("--list")
+            .arg(program);
+        for name in ["LD_LIBRARY_PATH", "GLIBC_TUNABLES"] {
+            loader.envs(self.env.get(name).map(|value| (name, value)));
         }
-        for path in self
-            .candidates(closure, name, parent)
-            .into_iter()
-            .filter(|path| path.exists())
-        {
-            match Elf::read(&path) {
-                Err(fault) => closure.faults.push(fault),
-                Ok(elf)
-                    if closure
-                        .objects
-                        .first()
-                        .is_some_and(|first| first.kind != elf.kind) =>
-                {
-                    continue;
-                }
-                Ok(elf)
-                    if closure.objects.iter().any(|object| {
-                        object.path == path || (elf.soname.is_some() && object.soname == elf.soname)
-                    }) => {}
-                Ok(elf) => {
-                    closure.objects.push(elf);
-                    closure.parents.push(parent);
-                }
-            }
-            return;
-        }
-        closure.missing.push((
-            name.to_owned(),
-            parent
-                .map(|at| closure.objects[at].path.clone())
-                .unwrap_or_default(),
-        ));
-    }
-
-    fn candidates(&self, closure: &Closure, name: &str, parent: Option<usize>) -> Vec<PathBuf> {
-        if name.contains('/') {
-            return vec![name.into()];
-        }
-        let object = |at: usize| &closure.objects[at];
-        let own = |at: usize, list: &Option<String>| {
-            // Only the program's own path has its links resolved.
-            let mut path = object(at).path.clone();
-            if at == 0 {
-                path = path.canonicalize().unwrap_or(path);
-            }
-            folders(list.as_deref().unwrap_or(""), path.parent())
+        let Some(printed) = output_of(&mut loader) else {
+            closure
+                .faults
+                .push(format!("{SYSTEM_LOADER} does not answer"));
+            return false;
         };
-        let lineage =
-            std::iter::successors(parent.filter(|at| object(*at).runpath.is_none()), |at| {
-                closure.parents[*at]
-            });
-        let rpaths = lineage
-            .filter(|at| object(*at).runpath.is_none())
-            .flat_map(|at| own(at, &object(at).rpath));
-        let searched = rpaths
-            .chain(folders(
-                &self.library_path,
-                closure
-                    .objects
-                    .first()
-                    .and_then(|program| program.path.parent()),
-            ))
-            .chain(
-                parent
-                    .into_iter()
-                    .flat_map(|at| own(at, &object(at).runpath)),
-            );
-        let cached = self
-            .cache
-            .iter()
-            .filter(|(cached, _)| cached == name)
-            .map(|(_, path)| path.clone());
-        searched
-            .map(|folder| folder.join(name))
-            .chain(cached)
-            .chain(DEFAULT_FOLDERS.map(|folder| Path::new(folder).join(name)))
-            .collect()
+        // As in `libm.so.6 => /lib/libm.so.6 (0x7f3c)`.
+        let lines = printed
+            .out
+            .lines()
+            .filter_map(|line| line.trim().rsplit_once(" (0x"));
+        let paths = lines
+            .filter_map(|(line, _)| line.rsplit(" => ").next())
+            .filter(|path| path.contains('/'));
+        for path in paths.map(Path::new) {
+            if closure.objects.iter().all(|object| object.path != path) {
+                match Elf::read(path) {
+                    Ok(elf) => closure.objects.push(elf),
+                    Err(fault) => closure.faults.push(fault),
+                }
+            }
+        }
+        // The loader only warns of a library that it cannot preload.
+        let refusal = format!("object '{}' from LD_PRELOAD", wanted.display());
+        let is_fatal = |line: &&str| !line.contains("from LD_PRELOAD") || line.contains(&refusal);
+        let error = printed.errors.lines().rfind(is_fatal);
+        let error = match error {
+            Some(error) if printed.out.is_empty() || error.contains(&refusal) => error,
+            None if printed.out.is_empty() => "it crashes the loader",
+            _ => return true,
+        };
+        let cause = error.rsplit("shared libraries: ").next().unwrap_or(error);
+        match cause.split_once(": cannot open shared object file") {
+            Some((library, _)) => closure
+                .missing
+                .push((library.to_owned(), wanted.to_owned())),
+            None if cause.contains("cannot open shared object file") => closure
+                .missing
+                .push((wanted.display().to_string(), program.to_owned())),
+            None => closure
+                .faults
+                .push(format!("{} does not load: {cause}", wanted.display())),
+        }
+        false
     }
-}
-
-/// The folders of a search path. An empty entry is the current folder.
-fn folders(list: &str, origin: Option<&Path>) -> Vec<PathBuf> {
-    let origin = origin.map_or(".".into(), Path::to_string_lossy);
-    let tokens = [
-        ("ORIGIN", &*origin),
-        ("LIB", "lib64"),
-        ("PLATFORM", std::env::consts::ARCH),
-    ];
-    let expand = |entry: &str| {
-        let entry = if entry.is_empty() { "." } else { entry }.to_owned();
-        tokens.iter().fold(entry, |entry, (token, value)| {
-            entry
-                .replace(&format!("${{{token}}}"), value)
-                .replace(&format!("${token}"), value)
-        })
-    };
-    if list.is_empty() {
-        return Vec::new();
-    }
-    list.split(':').map(|entry| expand(entry).into()).collect()
-}
-
-/// A header of 48 bytes, then entries of 24 that hold the offsets of a name and of a path.
-fn cache(file: &[u8]) -> Option<Vec<(String, PathBuf)>> {
-    let bytes = &file[memchr::memmem::find(file, b"glibc-ld.so.cache1.1")?..];
-    let number =
-        |at: usize| Some(u32::from_ne_bytes(bytes.get(at..at + 4)?.try_into().ok()?) as usize);
-    let text = |at: usize| {
-        Some(
-            std::ffi::CStr::from_bytes_until_nul(bytes.get(number(at)?..)?)
-                .ok()?
-                .to_string_lossy()
-                .into_owned(),
-        )
-    };
-    (0..number(20)?)
-        .map(|entry| Some((text(52 + entry * 24)?, text(56 + entry * 24)?.into())))
-        .collect()
 }

@@ -18,12 +18,10 @@ const MAX_SEARCHED: u64 = 256 << 20;
 #[derive(Debug, Clone, Default)]
 pub struct Elf {
     pub path: PathBuf,
-    /// Word size and machine, which a library must share with its program.
-    kind: (bool, u16),
     soname: Option<String>,
-    pub needed: Vec<String>,
-    rpath: Option<String>,
-    runpath: Option<String>,
+    needs_libraries: bool,
+    /// Whether it names a library for the loader to run while it loads the others.
+    has_auditor: bool,
 }
 
 /// Calls a function that is generic over the ELF header with the type that fits the file.
@@ -120,10 +118,7 @@ fn dynamic<H: FileHeader<Endian = Endianness>>(data: Data) -> Result<Elf, Damage
     let header = H::parse(data)?;
     let endian = header.endian()?;
     let segments = header.program_headers(endian, data)?;
-    let mut elf = Elf {
-        kind: (header.is_class_64(), header.e_machine(endian)),
-        ..Elf::default()
-    };
+    let mut elf = Elf::default();
     let loaded = || {
         segments
             .iter()
@@ -163,32 +158,17 @@ fn dynamic<H: FileHeader<Endian = Endianness>>(data: Data) -> Result<Elf, Damage
             })
         });
     for (tag, offset) in entries {
-        let text = || {
-            // The cache reads strings of at most 4096 bytes, and a package manager's RPATH is longer.
-            let range = strings
-                .clone()
-                .and_then(|all| Some(all.start.checked_add(offset)?..all.end));
-            let bytes = range.and_then(|range| {
-                let long = || {
-                    data.read_bytes_at(
-                        range.start,
-                        range.end.checked_sub(range.start)?.min(1 << 18),
-                    )
-                    .ok()
-                };
-                data.read_bytes_at_until(range.clone(), 0)
-                    .ok()
-                    .or_else(|| long()?.split(|byte| *byte == 0).next())
-            });
-            bytes
-                .map(|bytes| String::from_utf8_lossy(bytes).into_owned())
-                .ok_or(Damage("a name lies outside it".into()))
-        };
         match tag {
-            Some(elf::DT_NEEDED) => elf.needed.push(text()?),
-            Some(elf::DT_SONAME) => elf.soname = Some(text()?),
-            Some(elf::DT_RPATH) => elf.rpath = Some(text()?),
-            Some(elf::DT_RUNPATH) => elf.runpath = Some(text()?),
+            Some(elf::DT_NEEDED) => elf.needs_libraries = true,
+            Some(elf::DT_AUDIT | elf::DT_DEPAUDIT) => elf.has_auditor = true,
+            Some(elf::DT_SONAME) => {
+                let range = strings
+                    .clone()
+                    .and_then(|all| Some(all.start.checked_add(offset)?..all.end));
+                let name = range.and_then(|range| data.read_bytes_at_until(range, 0).ok());
+                let name = name.ok_or(Damage("its name lies outside it".into()))?;
+                elf.soname = Some(String::from_utf8_lossy(name).into_owned());
+            }
             _ => {}
         }
     }

@@ -1,0 +1,81 @@
+//! What a task that Slurm bound cannot tell alone, and learns from the node's others and from Slurm's commands.
+
+use super::{NodeView, Process};
+use crate::slurm::Binding;
+use crate::{GresIndex, GresSet};
+
+/// What one task brings to the meeting.
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Brought {
+    told: GresSet,
+    is_confined: bool,
+}
+
+/// What comes of it.
+#[derive(Default, Clone)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Met {
+    /// All the numbers in the tasks' `SLURM_STEP_GPUS`.
+    pub(super) told: GresSet,
+    /// Whether all the tasks came, and none is confined.
+    pub(super) all_reach: bool,
+    /// The job's GPUs on this node, if Slurm had to be asked and has answered.
+    pub(super) job_gpus: Option<GresSet>,
+}
+
+impl Process {
+    /// `None` if its own variables and its cgroup tell all. That is so for all the node's tasks, or for none.
+    pub fn brings(&self, here: &NodeView) -> Option<Brought> {
+        let task = self.slurm.as_ref()?;
+        if task.is_job || self.record.is_some() {
+            return None;
+        }
+        // Even `none` is subject to `allow-task-sharing`, which Slurm does not export.
+        self.env.get("SLURMD_TRES_BIND")?;
+        let count = self.gpu_count();
+        let told = task.told(&self.env);
+        let binding = Binding::of_task(&self.env);
+        let is_confined = here.open_count() < count;
+        let tells_all = if here.node.constrained {
+            binding == Binding::None
+                || count <= 1
+                || (is_confined && binding.confines_all_or_none(count))
+        } else {
+            count == 0
+                || count == here.node.gres.len()
+                || (binding == Binding::None && !may_be_positions(&told, count))
+        };
+        (!tells_all).then_some(Brought { told, is_confined })
+    }
+
+    /// For the one task that has heard the others. It calls `ask_for_jobs_gpus` only if their numbers leave a doubt,
+    /// or if they are to be `placed` and do not name all the step's GPUs.
+    pub fn conclude(
+        &self,
+        here: &NodeView,
+        all: &[Brought],
+        placed: bool,
+        ask_for_jobs_gpus: impl FnOnce() -> Option<GresSet>,
+    ) -> Met {
+        let count = self.gpu_count();
+        let told: GresSet = all
+            .iter()
+            .flat_map(|task| task.told.iter().copied())
+            .collect();
+        let is_unsettled = may_be_positions(&told, count) || (placed && told.len() < count);
+        Met {
+            all_reach: all.len() == self.local_size() && all.iter().all(|task| !task.is_confined),
+            job_gpus: if is_unsettled && !here.node.constrained {
+                ask_for_jobs_gpus()
+            } else {
+                None
+            },
+            told,
+        }
+    }
+}
+
+/// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.
+pub(super) fn may_be_positions(told: &[GresIndex], count: usize) -> bool {
+    told.iter().all(|index| (index.0 as usize) < count)
+}

@@ -1,0 +1,175 @@
+//! NVIDIA's Multi-Process Service: which tasks get a daemon under the word `mps`, and how a daemon's clients name GPUs.
+//!
+//! A client's numbers count its daemon's GPUs, and not those that it can open. A UUID means the same to both.
+
+use super::Mapping;
+use super::choice::Choice;
+use crate::placement::GpuPosition;
+use crate::{Change, CpuSet, DaemonOwner, List, Plan, Selector, StepKind, Task, Vendor};
+
+/// The most clients that the server of one GPU takes.
+const MAX_CLIENTS: usize = 48;
+
+/// The daemon that a task is to join, or to start if it is the first.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct MpsDaemon {
+    /// Its `CUDA_MPS_PIPE_DIRECTORY`.
+    pub folder: String,
+    /// The UUID of its GPU.
+    pub gpu: String,
+    /// All that its clients may run on.
+    pub cpus: CpuSet,
+}
+
+/// For a task that sees the GPUs `seen`. This has the last word on CUDA's variable.
+pub(super) fn export(
+    plan: &Plan,
+    task: &Task,
+    choice: &Choice,
+    seen: &[GpuPosition],
+    mapping: &mut Mapping,
+) {
+    // Its job's flag is meant for its steps.
+    if plan.step.kind == StepKind::Launcher && !task.is_narrowed {
+        return;
+    }
+    if task.mps.reaches == Some(DaemonOwner::User) {
+        name_by_uuid(plan, task, seen, mapping);
+    }
+    if !plan.words.mps {
+        return;
+    }
+    match daemon(plan, task, choice, seen) {
+        Ok(Some(daemon)) => {
+            mapping
+                .changes
+                .push(Change::set(Selector::Cuda.name(), &daemon.gpu));
+            mapping
+                .changes
+                .push(Change::set("CUDA_MPS_PIPE_DIRECTORY", &daemon.folder));
+            mapping.mps = Some(daemon);
+            if plan.step.tasks > MAX_CLIENTS * plan.allocation.total {
+                let remark = format!(
+                    "MPS takes about {MAX_CLIENTS} clients on a GPU, so some tasks may find none; use fewer tasks"
+                );
+                mapping.remarks.push(remark);
+            }
+        }
+        Ok(None) => {}
+        Err(cause) => mapping
+            .remarks
+            .push(format!("mps starts no daemon, since {cause}")),
+    }
+}
+
+/// `None` for a task that needs none though others do. The error is a cause and its remedy.
+fn daemon(
+    plan: &Plan,
+    task: &Task,
+    choice: &Choice,
+    seen: &[GpuPosition],
+) -> Result<Option<MpsDaemon>, &'static str> {
+    if let Some(obstacle) = obstacle(plan, task) {
+        return Err(obstacle);
+    }
+    if !is_on_shared_gpu(plan, task, choice)? {
+        return Ok(None);
+    }
+    let &[position] = seen else {
+        return Err("a task that shares a GPU does not see just that one; give each task one GPU");
+    };
+    let (Some(gpu), Some(uuid)) = (
+        plan.allocation[position].gpu,
+        plan.allocation.uuid(position),
+    ) else {
+        return Err("the GPU's UUID is not known here; drop the word mps");
+    };
+    let stem = task
+        .mps
+        .folder_stem
+        .as_ref()
+        .ok_or("the job is root's; run it as another user")?;
+    Ok(Some(MpsDaemon {
+        folder: format!("{stem}.{}", gpu.pci),
+        gpu: uuid.to_owned(),
+        cpus: task.cpus.clone().with(&plan.step.allocated_cpus),
+    }))
+}
+
+fn obstacle(plan: &Plan, task: &Task) -> Option<&'static str> {
+    let has = |name: &str| task.env.get(name).is_some();
+    if plan.allocation.vendor != Some(Vendor::Nvidia) {
+        Some("only NVIDIA's GPUs have MPS; drop the word mps")
+    } else if plan.allocation.has_mig_instances() {
+        Some("the step has MIG instances; drop the word mps, or ask for whole GPUs")
+    } else if has("SLURM_SHARDS_ON_NODE") {
+        Some("other jobs have shards of the step's GPUs; drop the word mps, or ask for whole GPUs")
+    } else if has("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") && plan.allocation.total == 1 {
+        Some(
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE says that the step has Slurm's gres/mps; drop the word mps, \
+             or if that variable is your own, set it with env in front of the program",
+        )
+    } else if task.mps.reaches.is_some() {
+        Some("the tasks reach one that runs already; drop the word mps, or do not start that one")
+    } else if plan.users_choice.is_some() {
+        Some("CUDA_VISIBLE_DEVICES chooses among the tasks' GPUs; unset it")
+    } else {
+        None
+    }
+}
+
+fn is_on_shared_gpu(plan: &Plan, task: &Task, choice: &Choice) -> Result<bool, &'static str> {
+    // A sweep does not say how many runs it has at a time.
+    let is_in_sweep = task.is_narrowed
+        || task
+            .worker
+            .as_ref()
+            .is_some_and(|worker| worker.local_size.is_none());
+    if is_in_sweep {
+        return Ok(true);
+    }
+    let (is_shared, any_is_shared) = match (&plan.placement, choice.placed) {
+        (Some(placement), Some(_)) => (
+            placement.sharing(task.rank).tasks > 1,
+            placement.has_shared_gpu(),
+        ),
+        _ => {
+            let has_too_few = plan.step.tasks > plan.allocation.total;
+            (has_too_few, has_too_few)
+        }
+    };
+    if !any_is_shared {
+        return Err("no two tasks share a GPU; drop the word mps");
+    }
+    Ok(is_shared)
+}
+
+/// For a task that will reach a daemon of its job's.
+fn name_by_uuid(plan: &Plan, task: &Task, seen: &[GpuPosition], mapping: &mut Mapping) {
+    let name = Selector::Cuda.name();
+    if plan.allocation.vendor != Some(Vendor::Nvidia)
+        || task.is_narrowed
+        || plan.users_choice.is_some()
+    {
+        return;
+    }
+    if plan.words.site_default {
+        // With all the job's GPUs in reach, and no others, the task counts them as the daemon does.
+        let of_job = task
+            .env
+            .get("SLURM_JOB_GPUS")
+            .map(|list| list.split(',').count());
+        let counts_alike =
+            plan.node.constrained && of_job == Some(plan.allocation.reachable(&task.open).len());
+        if counts_alike || !plan.node.selectors.contains(&Selector::Cuda) {
+            return;
+        }
+    }
+    let uuids: Option<List<&str>> = seen
+        .iter()
+        .map(|position| plan.allocation.uuid(*position))
+        .collect();
+    mapping
+        .changes
+        .extend(uuids.map(|uuids| Change::set(name, uuids)));
+}

@@ -1,0 +1,56 @@
+//! Finds the file through which Apptainer and Singularity get a task's variables.
+
+use std::fs;
+use std::hash::{BuildHasher, RandomState};
+use std::path::{Path, PathBuf};
+
+use gres_mapper::runtime::ENV_FILE;
+
+/// The file that `make install` put under the same prefix as `program`, which is the plugin or the command.
+pub fn installed(program: &Path) -> Option<String> {
+    // As from PREFIX/lib/x86_64-linux-gnu/slurm/gpu_remap.so, but never from a folder such as /tmp that is not the prefix.
+    let is_below_prefix = |folder: &&Path| {
+        ["bin", "lib", "lib64"]
+            .iter()
+            .any(|name| folder.ends_with(name))
+    };
+    let prefix = program
+        .ancestors()
+        .skip(1)
+        .take(3)
+        .find(is_below_prefix)?
+        .parent()?;
+    usable(prefix.join("share/gpu-remap/apptainer.env"))
+}
+
+/// For where none is installed: one in the user's `home`, which is written if need be. Only for the user's own process.
+pub fn in_home(home: Option<&str>) -> Option<String> {
+    let home = Path::new(home?);
+    let folder = home.join(".cache/gpu-remap");
+    let file = folder.join("apptainer.env");
+    let is_current = || crate::read_text(&file, ENV_FILE.len()).is_ok_and(|text| text == ENV_FILE);
+    if !is_current() && home.is_absolute() && home.is_dir() {
+        // Other tasks, also on other nodes, may be writing or reading it.
+        let draft = folder.join(format!(
+            "{:x}",
+            RandomState::new().hash_one(std::process::id())
+        ));
+        fs::create_dir_all(&folder).ok()?;
+        if fs::write(&draft, ENV_FILE)
+            .and_then(|()| fs::rename(&draft, &file))
+            .is_err()
+        {
+            let _ = fs::remove_file(&draft);
+            return None;
+        }
+    }
+    usable(file)
+}
+
+/// Apptainer splits the variable at commas, and starts no container if it cannot read the file.
+fn usable(file: PathBuf) -> Option<String> {
+    let is_readable = file.is_absolute() && file.is_file() && fs::File::open(&file).is_ok();
+    file.to_str()
+        .filter(|path| is_readable && !path.contains(','))
+        .map(str::to_owned)
+}

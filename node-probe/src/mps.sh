@@ -1,0 +1,59 @@
+#!/bin/sh
+# mps.sh FOLDER PID: makes the process a client of the MPS daemon in FOLDER, and starts that if it does not run.
+# It runs as the user, inside the step, and CUDA_VISIBLE_DEVICES names the daemon's GPU. On a failure it prints the cause.
+#
+# A keeper stays behind, and ends the daemon after its last client. Whoever changes the folder holds a lock on it (9),
+# and the keeper holds one on the file `keeper` (8) for as long as it lives.
+folder=$1 client=$2
+control=nvidia-cuda-mps-control
+# The slash tells the daemon and the keeper from the clients.
+export CUDA_MPS_PIPE_DIRECTORY="$folder/" CUDA_MPS_LOG_DIRECTORY="${CUDA_MPS_LOG_DIRECTORY:-$folder}"
+# These reach every process of a step, and are meant for its tasks. Slurm ends a step with SIGKILL.
+trap '' HUP INT QUIT TERM USR1 USR2
+
+fail() {
+  echo "$1"
+  exit 1
+}
+
+# A task, or a process that it has left running.
+has_client() {
+  for file in "$folder"/clients/*; do
+    read -r stat <"/proc/${file##*/}/stat" && [ "${stat#*) Z }" = "$stat" ] && return
+    rm -f "$file"
+  done
+  grep -qsxzF "CUDA_MPS_PIPE_DIRECTORY=$folder" /proc/[0-9]*/environ
+}
+
+keep() {
+  while flock -u 9; do
+    while has_client; do sleep 0.5; done
+    flock 9
+    has_client || break
+  done
+  echo quit | $control
+  rm -rf "$folder"
+}
+
+for program in $control flock; do
+  command -v "$program" >/dev/null || fail "$program is not on PATH"
+done
+
+# The folder may be removed while we wait for it.
+tries=0
+# shellcheck disable=SC3013
+until mkdir -p "$folder" && command exec 9<"$folder" && { flock -w 10 9 || fail "it is busy"; } && [ "$folder" -ef /proc/self/fd/9 ]; do
+  [ $((tries += 1)) -lt 20 ] || fail "$folder cannot be made"
+done 2>/dev/null
+{ mkdir -p "$folder/clients" && touch "$folder/clients/$client" && command exec 8>"$folder/keeper"; } || fail "$folder cannot be written"
+
+# A second start does no harm. A question would not do as a test, since the daemon drops one while it answers another.
+$control -d </dev/null >"$folder/said" 2>&1 8>&- 9<&- || grep -q 'already running' "$folder/said" ||
+  fail "$control -d fails: $(cat "$folder/said" "$CUDA_MPS_LOG_DIRECTORY/control.log" 2>/dev/null | tail -n 2)"
+flock -n 8 || exit 0
+
+# A step that ends takes its keepers with it, so each new one clears the folders that have none.
+for old in "${folder%/*}"/*/; do
+  flock -n "$old." flock -n "${old}keeper" rm -rf "$old"
+done 2>/dev/null
+keep </dev/null >/dev/null 2>&1 &

@@ -1,0 +1,106 @@
+//! `slurmstepd`'s own list of GPU devices, from which it builds the cgroups. It is private to Slurm: see `private.rs`.
+//!
+//! [`SlurmDevices::lift`] is the plugin's only write into Slurm's memory on a node.
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ptr::NonNull;
+
+use gres_mapper::slurm::MAX_GRES;
+
+use super::private::{items, symbol};
+
+/// Linux gives character devices majors below 512.
+const NO_SUCH_MAJOR: u32 = 0xfff;
+
+/// How `gres_device_t` begins: one device file of the GPU with this GRES index. We follow none of its pointers.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct Device {
+    pub index: c_int,
+    /// Not 0 if the last device filter that Slurm made allows it.
+    pub allowed: c_int,
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// The list is fixed once `slurmstepd` has started, and only the thread that calls our hooks makes filters from it.
+pub(crate) struct SlurmDevices {
+    devices: Vec<NonNull<Device>>,
+    /// Whether Slurm constrains devices.
+    pub constrained: bool,
+}
+
+impl SlurmDevices {
+    pub fn find() -> Option<Self> {
+        let plugin = loaded_gpu_plugin()?;
+        // SAFETY: the types are those of src/plugins/gres/gpu/gres_gpu.c and src/interfaces/gres.h.
+        unsafe {
+            let list = symbol::<unsafe extern "C" fn() -> *mut c_void>(
+                plugin.as_ptr(),
+                c"gres_p_get_devices",
+            );
+            // Slurm's own handle keeps the library loaded.
+            libc::dlclose(plugin.as_ptr());
+            let constrains: unsafe extern "C" fn() -> bool =
+                symbol(libc::RTLD_DEFAULT, c"gres_use_local_device_index")?;
+            let devices = match NonNull::new(list?()) {
+                Some(list) => items(list)?,
+                None => Vec::new(),
+            };
+            Some(Self {
+                devices,
+                constrained: constrains(),
+            })
+        }
+    }
+
+    /// Copies of them, as they stand.
+    pub fn read(&self) -> impl Iterator<Item = Device> {
+        // SAFETY: each is a live gres_device_t.
+        let devices = self.devices.iter().map(|device| unsafe { device.read() });
+        devices.filter(|device| (0..MAX_GRES as c_int).contains(&device.index))
+    }
+
+    /// Gives the step's own devices a number that no device has, so that Slurm's rules for each task miss them.
+    ///
+    /// Only for `user_init`, when the last filter was the step's. It must go by Slurm's marks and never by a variable:
+    /// under cgroup v2 a task's filter replaces the step's, so renumbering another job's GPU would open it.
+    pub fn lift(&self) {
+        for device in &self.devices {
+            // SAFETY: it is a live gres_device_t, and nothing else uses it while a hook runs.
+            let device = unsafe { &mut *device.as_ptr() };
+            if device.allowed != 0 {
+                device.major = NO_SUCH_MAJOR;
+            }
+        }
+    }
+}
+
+/// A handle to the `gres_gpu.so` that Slurm has already loaded. It never loads anything.
+fn loaded_gpu_plugin() -> Option<NonNull<c_void>> {
+    unsafe extern "C" fn find(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        found: *mut c_void,
+    ) -> c_int {
+        // SAFETY: libc passes a library with a C string for a name, and `found` is `path` below.
+        unsafe {
+            let is_it = CStr::from_ptr((*library).dlpi_name)
+                .to_bytes()
+                .ends_with(b"/gres_gpu.so");
+            if is_it {
+                *found.cast() = (*library).dlpi_name;
+            }
+            is_it.into()
+        }
+    }
+
+    let mut path: *const c_char = std::ptr::null();
+    // SAFETY: `find` fits the callback, and the name lives while the library stays loaded.
+    unsafe {
+        let is_loaded = libc::dl_iterate_phdr(Some(find), (&raw mut path).cast()) != 0;
+        is_loaded
+            .then(|| libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD))
+            .and_then(NonNull::new)
+    }
+}

@@ -1,0 +1,133 @@
+//! The node and the step's CPUs as this step's Slurm sees them.
+
+use std::cell::OnceCell;
+
+use gres_mapper::mapping::{SharedWords, Slurmstepd, Wanted};
+use gres_mapper::slurm::SaidOfCpus;
+use gres_mapper::{DeviceFile, Error, Gres, GresIndex, GresSet, Node, Step};
+use node_probe::Probe;
+use slurm_spank::SpankHandle;
+
+use crate::config::Config;
+use crate::ffi::{self, SlurmDevices};
+
+pub(super) struct Facts<'a> {
+    spank: &'a SpankHandle<'a>,
+    config: &'a Config<'a>,
+    probe: Probe,
+    devices: OnceCell<Option<SlurmDevices>>,
+}
+
+impl<'a> Facts<'a> {
+    pub fn new(spank: &'a SpankHandle, config: &'a Config) -> Self {
+        Self {
+            spank,
+            config,
+            probe: Probe::default(),
+            devices: OnceCell::new(),
+        }
+    }
+
+    fn devices(&self) -> Option<&SlurmDevices> {
+        let find = || {
+            if self.config.public_only {
+                None
+            } else {
+                SlurmDevices::find()
+            }
+        };
+        self.devices.get_or_init(find).as_ref()
+    }
+
+    fn node_from_own_list(&self, devices: &SlurmDevices, step: &Step) -> Result<Node, Error> {
+        let mut node = Node::default();
+        node.constrained = devices.constrained;
+        for device in devices.read() {
+            let index = device.index as usize;
+            node.gres
+                .resize(node.gres.len().max(index + 1), Gres::new(Vec::new()));
+            let file = self.probe.device_with_number(device.major, device.minor);
+            node.gres[index].files.extend(file);
+        }
+        // Under cgroup v2 this process can open all the job's GPUs. As a rule the tasks will not.
+        let has_step_filter = devices.read().any(|device| device.allowed != 0);
+        let for_tasks = node.open_with(&step.gpus);
+        let is_managed = |file: DeviceFile| node.gres.iter().any(|gres| gres.files.contains(&file));
+        let is_wanted = |file| !has_step_filter || for_tasks.contains(&file) || !is_managed(file);
+        node.gpus = self.probe.gpus_in_reach(is_wanted)?;
+        Ok(node)
+    }
+
+    fn node_from_files(&self) -> Result<Node, Error> {
+        let probe = &self.probe;
+        let gpus = probe.gpus_in_reach(|_| true)?;
+        // This is slurmstepd's own environment, not the job's.
+        let slurm_conf = probe.slurm_conf(std::env::var("SLURM_CONF").ok().as_deref())?;
+        let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
+        let files = probe.slurm_files(&slurm_conf, self.config.gres_conf, &name, &gpus)?;
+        Ok(probe.configured(gpus, &files))
+    }
+}
+
+impl Slurmstepd for Facts<'_> {
+    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
+        self.config.check_flag()?;
+        let mut node = match self.devices() {
+            Some(devices) => self.node_from_own_list(devices, step)?,
+            None => self.node_from_files()?,
+        };
+        self.probe.add_wanted(&mut node, wanted);
+        Ok(node)
+    }
+
+    fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
+        self.probe.open_files(node)
+    }
+
+    fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus {
+        let spank = self.spank;
+        let mut said = SaidOfCpus {
+            counted: spank.job_ncpus().ok().map(usize::from),
+            // Slurm writes 32 bits of the 64.
+            per_task: spank
+                .step_cpus_per_task()
+                .ok()
+                .map(|cpus| cpus as u32 as usize),
+            online: self.probe.online_cpus(),
+            ..SaidOfCpus::default()
+        };
+        if !self.config.public_only {
+            let cpus = |cores: Result<&str, _>| {
+                cores.ok().and_then(ffi::cpus_of_cores).unwrap_or_default()
+            };
+            said.allocated = cpus(spank.step_alloc_cores());
+            said.of_job = cpus(spank.job_alloc_cores());
+        }
+        node.cores = self.probe.threads_of(if wanted.all_cores {
+            &said.online
+        } else {
+            &said.of_job
+        });
+        said
+    }
+
+    fn last_allowed(&self) -> Option<GresSet> {
+        let devices = self.devices()?;
+        // MIG instances share their card's file, so a GPU counts only with all its files.
+        let is_allowed = |index: &i32| {
+            devices
+                .read()
+                .all(|device| device.index != *index || device.allowed != 0)
+        };
+        let indices = devices.read().map(|device| device.index).filter(is_allowed);
+        Some(indices.map(|index| GresIndex(index as u32)).collect())
+    }
+
+    fn lift_binding(&self) -> bool {
+        self.devices().map(SlurmDevices::lift).is_some()
+    }
+
+    fn share(&self, count: usize) -> Option<SharedWords> {
+        Some(Box::new(ffi::shared_words(count)?))
+    }
+}

@@ -1,0 +1,71 @@
+"""What a task's script gets that goes on to narrow a variable, or to start a container."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from judge import Report
+from runtimes import in_container, pytorch_refuses, tiles, uses
+from trials import Step
+
+SELECTORS = {"amd": ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"], "intel": ["ZE_AFFINITY_MASK"]}
+RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+LIMIT = "note: with its peers openable, a script that sets device 0 itself gets the step's first GPU"
+
+
+def selectors(step: Step) -> list[str]:
+    return SELECTORS.get(step.trial.node.get("vendor", "nvidia"), ["CUDA_VISIBLE_DEVICES"])
+
+
+def containers(step: Step) -> Iterator[str]:
+    """A container has what the plain variables say when it starts, whatever a script or launcher has set."""
+    node = step.trial.node
+
+    def devices(report: Report) -> object:
+        return tiles(node, report) if node.get("vendor") == "intel" else uses(node, report)
+
+    for report in step.reports:
+        if report["passed"] == "FATAL":
+            yield "NO CONTAINER STARTS"
+        renumbered = {name: "7" for name in RANKS if name in report and "torch" in step.trial.words}
+        narrowed = [{name: report[name].split(",")[-1]} for name in selectors(step) if name in report]
+        for later in (report, *(report | change for change in [renumbered, *narrowed])):
+            for cleanenv in (False, True):
+                inside = in_container(later, cleanenv)
+                if devices(inside) != devices(later):
+                    yield "A CONTAINER GETS OTHER GPUS"
+                if any(inside.get(name) != later[name] for name in renumbered):
+                    yield "A CONTAINER GETS OTHER RANKS"
+
+
+def scripts(step: Step) -> Iterator[str]:
+    """Where tasks see as many GPUs as on stock Slurm, a script that picks one by local rank is no worse off."""
+    if not step.was or list(map(len, step.got)) != list(map(len, step.was)) or not all(map(step.is_own, step.was)):
+        return
+    picks = [int(report["local"]) % len(gpus) for report, gpus in zip(step.reports, step.got, strict=True)]
+    for name in selectors(step):
+
+        def by_number(reports: list[Report], name: str = name) -> list[Report]:
+            return [report | {name: str(pick)} for report, pick in zip(reports, picks, strict=True)]
+
+        def from_list(reports: list[Report], name: str = name) -> list[Report]:
+            lists = [report[name].split(",") for report in reports]
+            return [one | {name: own[at % len(own)]} for one, own, at in zip(reports, lists, picks, strict=True)]
+
+        is_lifted = step.binding and step.trial.mode != "repair"
+        for fault in narrowed(step, by_number(step.stock), by_number(step.reports)):
+            yield LIMIT if is_lifted and step.trial.is_constrained else fault
+        if all(name in report for report in step.stock + step.reports):
+            yield from narrowed(step, from_list(step.stock), from_list(step.reports))
+
+
+def narrowed(step: Step, stock: list[Report], ours: list[Report]) -> Iterator[str]:
+    was, got = ([uses(step.trial.node, report) for report in side] for side in (stock, ours))
+    if not all(map(step.is_own, was)):
+        return
+    if any(map(pytorch_refuses, ours)) and not any(map(pytorch_refuses, stock)):
+        yield "PYTORCH REFUSES A NARROWED LIST"
+    if step.trial.mode == "repair" and step.got == step.was and got != was:
+        yield "A NARROWED LIST GIVES OTHER GPUS"
+    elif not all(map(step.is_own, got)) or len(set().union(*got)) < len(set().union(*was)) - step.died:
+        yield "A NARROWED LIST GIVES FEWER GPUS"

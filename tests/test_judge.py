@@ -1,0 +1,81 @@
+"""The judge of the random jobs can fail: each fault here is planted in the reports of a real job that it passes."""
+
+import re
+
+import pytest
+from cluster import LAB, after_plugin
+from jobs import Job
+from trials import Run, Trial
+from verdicts import judge
+
+pytestmark = pytest.mark.any_release
+HELD = [1, 2, 3, 7]
+
+
+class Judged:
+    """A job that has run on stock Slurm and with gpu-remap."""
+
+    def __init__(self, cluster, flags, words, by="flag", variables=None, constrained=True, free=None):
+        job = Job("srun", flags, variables or {})
+        self.trial = Trial(cluster.node, free or {"n1": HELD}, job, words.split(","), by, constrained)
+        assignments = " ".join(f"{name}={value}" for name, value in job.variables.items())
+        script = f"rm -f report.*; {assignments} srun -Q {flags} {{}} /opt/job-report first; cat report.*"
+        self.stock = cluster.run(script.format("--gpu-remap=off")).out
+        self.ours = cluster.run(script.format(f"--gpu-remap={words}" * (by == "flag"))).out
+        assert self.faults(self.ours) == set()
+
+    def faults(self, output):
+        verdicts = judge(self.trial, Run(0, self.stock), Run(0, output))
+        return {verdict for verdict in verdicts if not verdict.startswith("note:")}
+
+    def with_values(self, name, values):
+        """The faults once the first tasks have these values."""
+        output = self.ours
+        for task, value in enumerate(values):
+            output, count = re.subn(rf"^(task={task} .* {name}=)\S*", rf"\g<1>{value}", output, flags=re.MULTILINE)
+            assert count == 1
+        return self.faults(output)
+
+
+@pytest.fixture
+def spied(lab, build):
+    def start(node, site="", **options):
+        options |= after_plugin(build, "lab/spy.c", site)
+        options["copy"].append(f"{LAB}/job-report:/opt/job-report")
+        cluster = lab(node, **options)
+        cluster.leave_free(HELD if node != "intel6" else [1, 2])
+        return cluster
+
+    return start
+
+
+def test_another_jobs_gpu_behind_the_users_hip_list(spied):
+    cluster = spied("mi300", constrain="no", vendors=True)
+    job = Judged(cluster, "-n2 --gpus=4", "repair", variables={"HIP_VISIBLE_DEVICES": "0"}, constrained=False)
+    assert "FOREIGN GPU" in job.with_values("ROCR_VISIBLE_DEVICES", ["0,2,3,7"])
+    assert job.with_values("hip", ["128"]) == {"THE REAL HIP DISAGREES"}
+
+
+def test_a_default_that_swaps_two_right_tasks(spied):
+    cluster = spied("crossed8", "default=repair", constrain="no")
+    job = Judged(cluster, "-n2 --gpus=4 --gpu-bind=map_gpu:1,2", "repair", "default", constrained=False)
+    assert "NOT WHAT SLURM MEANT" in job.with_values("CUDA_VISIBLE_DEVICES", "21")
+
+
+def test_a_map_that_is_not_followed_and_a_step_that_starts_on_one_node_of_two(spied):
+    cluster = spied("crossed8", nodes=2)
+    job = Judged(cluster, "-w n1 -n2 --gpus=4 --gpu-bind=map_gpu:0,1", "per-task")
+    assert "NOT THE GPUS THAT THE BINDING NAMES" in job.with_values("CUDA_VISIBLE_DEVICES", "22")
+    job = Judged(cluster, "-N2 -n4 --gpus-per-node=2", "by-rank,torch", free={"n1": HELD, "n2": list(range(8))})
+    assert job.faults(re.sub(r"^task=. node=n2 .*\n", "", job.ours, flags=re.MULTILINE)) == {"OTHER TASKS STARTED"}
+    assert "WRONG ADDRESS" in job.with_values("MASTER_ADDR", ["n2"] * 4)
+
+
+def test_containers_that_lose_the_mapping_or_share_a_tile(spied):
+    cluster = spied("crossed8")
+    for mode in ("by-rank", "per-task"):
+        job = Judged(cluster, "-n4 --gpus=4 --cpu-bind=map_cpu:0,1,1,0", mode)
+        assert "A CONTAINER GETS OTHER GPUS" in job.with_values("passed", [""] * 4)
+    job = Judged(spied("intel6"), "-n4 --gpus=2", "per-task", free={"n1": [1, 2]})
+    copied = job.ours.replace(" role=", " APPTAINERENV_ZE_AFFINITY_MASK=0 role=")
+    assert "A CONTAINER GETS OTHER GPUS" in job.faults(copied)
