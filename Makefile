@@ -20,10 +20,12 @@ SHARE = $(DESTDIR)$(PREFIX)/share
 PYTHON = target/venv/bin/python
 PYTEST = $(PYTHON) -m pytest --every=$(EVERY)
 
-.PHONY: build install uninstall deb rpm wheel deps demo test test-second test-all test-big test-gpu recipes mutants lint bench differential fuzz
+.PHONY: build install uninstall dist deb rpm wheel deps demo test test-second test-all test-big test-gpu recipes mutants lint bench differential fuzz
 
+# Built together, the plugin would get the command's features of the library, and their crates.
 build:
-	cargo build --release --workspace --locked
+	cargo build --release --locked -p spank-plugin
+	cargo build --release --locked -p gpu-remap
 
 # It builds what is absent, or may be for another Slurm than SLURM_INCLUDE's. Otherwise `sudo make install` needs no cargo.
 # install(1) replaces a file and does not write into it, so running steps keep the old plugin.
@@ -33,6 +35,7 @@ install: $(if $(SLURM_INCLUDE),build,$(if $(IS_BUILT),,build))
 	install -D -m 755 $(BUILT)/gpu-remap "$(DESTDIR)$(PREFIX)/bin/gpu-remap"
 	install -d "$(SHARE)/gpu-remap" "$(SHARE)/bash-completion/completions" "$(SHARE)/zsh/site-functions" \
 		"$(SHARE)/fish/vendor_completions.d"
+	install -m 644 gres-mapper/src/runtime/apptainer.env "$(SHARE)/gpu-remap"
 	umask 022; sed 's|/usr/local/lib/slurm/gpu_remap.so|$(PLUGIN)|' plugstack.conf.example >"$(SHARE)/gpu-remap/gpu-remap.conf"
 	umask 022; $(BUILT)/gpu-remap man "$(SHARE)/man/man1"
 	umask 022; $(BUILT)/gpu-remap completions bash >"$(SHARE)/bash-completion/completions/gpu-remap"
@@ -44,8 +47,11 @@ uninstall:
 		"$(SHARE)/bash-completion/completions/gpu-remap" "$(SHARE)/zsh/site-functions/_gpu-remap" \
 		"$(SHARE)/fish/vendor_completions.d/gpu-remap.fish"
 
-deb rpm: build
-	packaging/package $@
+dist rpm:
+	packaging/$@
+
+deb: build
+	packaging/deb
 
 wheel:
 	packaging/wheel
@@ -65,7 +71,9 @@ test-second: deps
 
 test-all: deps
 	cargo test --locked -- --include-ignored --skip with_every_number_of_tasks
+	tools/deps lintian
 	tools/msrv
+	tools/cross
 	$(PYTEST) --profile=release --slurm=$(RELEASE)
 	$(PYTEST) --profile=release --slurm=$(SECOND_RELEASE) -m 'not any_release'
 
@@ -76,6 +84,7 @@ test-big:
 test-gpu:
 	cargo build --release --locked -p gpu-remap
 	python3 tests/gpu/check.py $(BUILT)/gpu-remap
+	python3 tests/gpu/mps.py $(BUILT)/gpu-remap
 
 recipes: deps
 	$(PYTEST) --profile=release --slurm=$(RELEASE) tests/recipes
