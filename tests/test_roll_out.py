@@ -16,15 +16,19 @@ STEP = "srun --gpu-bind=none task-report"
 BROKEN = [[2, 3, 7]] * 4
 
 
+def section(page, title):
+    return (PROJECT / page).read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
 def blocks(page, title):
-    section = (PROJECT / page).read_text().split(f"\n## {title}\n")[1].split("\n## ")[0]
-    return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+    return re.findall(r"```sh\n(.*?)```", section(page, title), re.DOTALL)
 
 
 def install(lab, build, way):
     """A cluster with gpu-remap installed in this way, the line for its GPU runtimes, and the commands that remove it."""
     by_deb, by_rpm, include, _in_opt = blocks("docs/site.md", "Install")
-    without_line, without_deb, without_rpm = blocks("docs/site.md", "Removal")
+    (without_line,) = blocks("docs/site.md", "Removal")
+    without_deb, without_rpm = re.findall(r"`(\w+ \S+ gpu-remap)`", section("docs/site.md", "Removal"))
     if way == "make":
         cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None)
         _, line = blocks("README.md", "Install")[0].splitlines()[:2]
