@@ -6,7 +6,7 @@ import pytest
 from cluster import PLUGIN, REPORTED, slow
 from daemons import CONTROLLER_FOLDER
 from products import PROJECT
-from test_install import HELD
+from test_install import HELD, make_for
 from test_packages import PACKAGES, built
 from test_runtime import with_stand_ins
 
@@ -96,3 +96,15 @@ def test_from_installing_to_removing(lab, build, way):
     result = cluster.srun(REPORTED)
     assert cluster.uses(result) == BROKEN and result.err == ""
     assert cluster.run("cat /etc/slurm/plugstack.conf{,.d/*.conf} | grep gpu_remap", check=False).out == ""
+
+
+@pytest.mark.slow
+def test_beside_a_slurm_in_opt(lab, build, tmp_path):
+    make, add_line = blocks("docs/site.md", "Install")[-1].splitlines()
+    words = make.replace("SLURM_INCLUDE=/opt/slurm/include", f"DESTDIR={tmp_path}").split()
+    make_for(build.release, *words[1:])
+    cluster = lab(plugin=None, bind=tmp_path)
+    cluster.run(f"cp -r {tmp_path}/opt/slurm /opt; ln -s /etc/slurm /opt/slurm/etc; {add_line}", root=True)
+    cluster.leave_free(HELD)
+    assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap")) == [HELD] * 4
+    assert cluster.run("/opt/slurm/bin/gpu-remap check").out.splitlines()[-1].startswith("ok: ")
