@@ -80,14 +80,19 @@ def make_driver_files(folder: Path, node: Node) -> None:
         write(folder / "nvidia/gpus" / gpu["pci"] / "information", "\n".join(fields) + "\n")
 
 
+def cpus_of(domain: int) -> list[int]:
+    """The machine may have only two CPUs, so NUMA domain N is CPU N, and the later domains have none."""
+    return [domain] if domain < 2 else []
+
+
 def make_pci_device(sysfs: Path, device: Node, vendor: str, pci_class: str) -> Path:
     folder = sysfs.joinpath("devices", *device["upstream"], device["pci"])
-    # Unless a description says otherwise, the machine may have only two CPUs, so NUMA domain N is CPU N.
-    cpus = device.get("cpus", [device["numa"]])
+    cpus = device.get("cpus", cpus_of(device["numa"]))
     mask = sum(1 << cpu for cpu in cpus)
     facts = {"vendor": vendor, "class": pci_class, "numa_node": device["numa"]}
     facts["local_cpulist"] = ",".join(map(str, cpus))
-    facts["local_cpus"] = ",".join(f"{mask >> at & 0xFFFFFFFF:08x}" for at in reversed(range(0, max(cpus) + 1, 32)))
+    words = reversed(range(0, max(cpus, default=0) + 1, 32))
+    facts["local_cpus"] = ",".join(f"{mask >> at & 0xFFFFFFFF:08x}" for at in words)
     for name, value in facts.items():
         write(folder / name, f"{value}\n")
     link(sysfs / "bus/pci/devices" / device["pci"], folder)
@@ -186,7 +191,7 @@ def make_sys(root: Path, node: Node) -> None:
     mount(sysfs, "-t", "tmpfs", "-o", "mode=755", "sys")
     make_cpus(sysfs / "devices/system/cpu")
     for domain, row in enumerate(node.get("distances", [])):
-        write(sysfs / f"devices/system/node/node{domain}/cpulist", f"{domain}\n")
+        write(sysfs / f"devices/system/node/node{domain}/cpulist", ",".join(map(str, cpus_of(domain))) + "\n")
         write(sysfs / f"devices/system/node/node{domain}/distance", " ".join(map(str, row)) + "\n")
     make_gpus(sysfs, node)
     make_kfd(sysfs, node)
