@@ -185,7 +185,15 @@ fn the_reported_job() {
 #[test]
 fn every_subset_of_eight() {
     assert_all_right(&machine(&REVERSED, &REVERSED));
+}
+
+#[test]
+fn every_subset_of_eight_listed_by_minor() {
     assert_all_right(&machine(&REVERSED, &[0, 1, 2, 3, 4, 5, 6, 7]));
+}
+
+#[test]
+fn every_subset_of_eight_without_constraint() {
     assert_all_right(&Machine {
         constrained: false,
         ..machine(&REVERSED, &REVERSED)
@@ -197,18 +205,31 @@ fn every_subset_beside_gpus_that_slurm_does_not_manage() {
     assert_all_right(&machine(&[0, 1, 2, 3, 4, 5, 6], &[1, 2, 3, 5, 6]));
 }
 
-#[test]
-fn every_order_of_four_minors_on_the_bus_and_in_gres_conf() {
+/// Four minors in every order on the bus, with every order in `gres.conf`.
+fn orders_of_four() -> Vec<Machine> {
     let orders = (0..256u32).map(|code| [0, 2, 4, 6].map(|shift| (code >> shift) & 3));
     let orders: Vec<_> = orders
         .filter(|order| sorted(order) == [0, 1, 2, 3])
         .collect();
     assert_eq!(orders.len(), 24);
-    orders.iter().for_each(|by_pci| {
-        orders
-            .iter()
-            .for_each(|by_index| assert_all_right(&machine(by_pci, by_index)))
-    });
+    orders
+        .iter()
+        .flat_map(|by_pci| orders.iter().map(|by_index| machine(by_pci, by_index)))
+        .collect()
+}
+
+#[test]
+fn some_orders_of_four() {
+    orders_of_four()
+        .iter()
+        .step_by(13)
+        .for_each(assert_all_right);
+}
+
+#[test]
+#[ignore = "takes a minute; `make test-long` runs it"]
+fn every_order_of_four() {
+    orders_of_four().iter().for_each(assert_all_right);
 }
 
 fn sixteen() -> Machine {
