@@ -160,8 +160,8 @@ def test_spare_tasks_on_unequal_nodes(lab, way):
     result = cluster.run(f"srun {flags} {last if last[0] == '-' else ''} --multi-prog programs")
     assert cluster.uses(result)[:3] == [*each, [1, 5]]
     cluster.run(f"srun {flags} {last} gpu-remap doctor")
-    shown = cluster.run(f"srun {flags} {last} gpu-remap show").out
-    assert [line.split()[1] for line in shown.splitlines()[2:5]] == [str(gpu) for (gpu,) in each] + ["-"]
+    shown = cluster.run(f"srun {flags} {last} gpu-remap show").out.split("3 tasks on n1\n")[1]
+    assert [line.split()[1] for line in shown.splitlines()[1:4]] == [str(gpu) for (gpu,) in each] + ["-"]
 
 
 @pytest.mark.any_release
