@@ -20,7 +20,7 @@ SHARE = $(DESTDIR)$(PREFIX)/share
 PYTHON = target/venv/bin/python
 PYTEST = $(PYTHON) -m pytest --every=$(EVERY)
 
-.PHONY: build install uninstall dist deb rpm wheel deps demo test test-second test-all test-big test-gpu recipes mutants lint bench differential fuzz
+.PHONY: build install uninstall dist deb rpm wheel deps demo test test-long test-second test-all test-big test-gpu recipes mutants lint bench differential fuzz
 
 # Built together, the plugin would get the command's features of the library, and their crates.
 build:
@@ -64,7 +64,11 @@ demo: deps
 
 test: deps
 	cargo test --locked
-	$(PYTEST) --slurm=$(RELEASE) -m 'not slow'
+	$(PYTEST) --slurm=$(RELEASE) -m 'not slow and not long'
+
+test-long: deps
+	cargo test --locked --test allocations -- --ignored every_order
+	$(PYTEST) --slurm=$(RELEASE) -m 'long and not slow'
 
 test-second: deps
 	$(PYTEST) --slurm=$(SECOND_RELEASE) -m 'not slow and not any_release'

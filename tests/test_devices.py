@@ -26,6 +26,7 @@ def assert_right(cluster, held, mode, result):
 
 
 @pytest.mark.parametrize("node", ["amd8", slow("mi300"), slow("intel6"), slow("mig6"), slow("typed4")])
+@pytest.mark.long
 def test_every_subset_in_every_mode(lab, subsets, node):
     cluster = lab(node)
     for held in subsets(len(cluster.node["slurm_minors"])):
@@ -185,3 +186,20 @@ def test_an_unknown_kind_of_device_is_left_alone_with_a_warning(lab):
     stock, asked = cluster.srun("-n2 --gpus=1"), cluster.srun("-n2 --gpus=1 --gpu-remap=per-task")
     assert asked.reports == stock.reports
     assert len(asked.messages) == 1 and "not remapped" in asked.err
+
+
+@pytest.mark.parametrize("way", ["--gpu-remap", slow("gpu-remap exec --")])
+def test_whole_gpus_beside_mig_instances_that_slurm_did_not_detect(lab, way):
+    """Slurm then tells sharing tasks positions, of which 2 and 3 are also indices in this step."""
+    gpus = load_node("reversed8")["gpus"][:5]
+    gpus[4]["instances"] = load_node("mig6")["gpus"][0]["instances"][:2]
+    caps = "/dev/nvidia7,/dev/nvidia-caps/nvidia-cap{},/dev/nvidia-caps/nvidia-cap{}"
+    lines = [f"Name=gpu MultipleFiles={caps.format(*instance['caps'])}" for instance in gpus[4]["instances"]]
+    lines += [f"Name=gpu File=/dev/nvidia{gpu['minor']}" for gpu in gpus[:4]]
+    cluster = lab(changes={"gpus": gpus, "gres_conf": lines, "slurm_minors": [7, 7, 3, 2, 1, 0]})
+    cluster.leave_free([2, 3, 4, 5])
+    for flags in ("-n2 --gpus-per-task=2", "-n4 --gpus=4 --gpu-bind=map_gpu:3,2,1,0"):
+        sharing = f"{flags} --gres-flags=allow-task-sharing"
+        result = cluster.srun(f"{sharing} {way}")
+        assert sorted(gpu for own in cluster.uses(result) for gpu in own) == [2, 3, 4, 5]
+        assert cluster.uses(result) == cluster.uses(cluster.srun(sharing)) and result.err == ""

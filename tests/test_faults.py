@@ -111,6 +111,7 @@ FORGERIES = [
 
 
 @pytest.mark.parametrize("constrain", ["yes", "no"])
+@pytest.mark.long
 def test_forged_variables_win_no_other_gpu(lab, constrain):
     cluster = lab("crossed8", constrain=constrain)
     cluster.leave_free(HELD)
@@ -133,17 +134,18 @@ def test_a_forged_note_wins_no_other_gpu(lab):
 
 
 @pytest.mark.slow
-def test_a_nodes_tasks_are_mapped_all_or_none(lab, build):
-    """Slurm before 26.05 does not know these instances for MIG's, and tells the tasks positions."""
+def test_mig_instances_under_sharing_are_the_tasks_own_or_as_on_stock_slurm(lab, build):
+    """Before 26.05 the lab's Slurm does not know these instances for MIG's, and tells the tasks positions."""
     cluster = lab("mig6")
     cluster.leave_free([2, 3, 4, 5])
-    for way in ["--gpu-remap=torch,nic", "gpu-remap exec --remap torch,nic --"] * 2:
-        result = cluster.srun(f"-n2 --gpus-per-task=2 --gres-flags=allow-task-sharing {way}", "RANK GPU_REMAP_PCI_IDS")
-        is_mapped = build.release >= "26.05"
+    flags = "-n2 --gpus-per-task=2 --gres-flags=allow-task-sharing"
+    is_mapped = build.release >= "26.05"
+    expected = [[2, 3], [4, 5]] if is_mapped else cluster.uses(cluster.srun(flags))
+    for way in ["--gpu-remap=torch", "gpu-remap exec --remap torch --"]:
+        result = cluster.srun(f"{flags} {way}", "RANK")
+        assert cluster.uses(result) == expected
         assert [report["RANK"] for report in result.reports] == ["0", "1"]
-        assert ["GPU_REMAP_PCI_IDS" in report for report in result.reports] == [is_mapped] * 2
-        (message,) = result.messages
-        assert ("no active port" if is_mapped else "not remapped") in message
+        assert ["not remapped" in message for message in result.messages] == [True] * (not is_mapped)
 
 
 @pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", "SLURM_JOB_GPUS=0,4"])

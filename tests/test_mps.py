@@ -63,6 +63,7 @@ def test_each_gpu_has_a_daemon_of_the_users_that_ends_with_the_step(with_mps, wa
     assert "Permission denied" in other_user.err
 
 
+@pytest.mark.long
 def test_a_daemon_outlives_its_starter_a_signal_and_another_step_but_not_a_kill(with_mps):
     cluster = with_mps()
     step = f"srun -Q --overlap -n2 --gpus=1 {WAYS['plugin']}"
@@ -98,6 +99,7 @@ def test_it_does_not_keep_a_step_that_waits_for_children(with_mps, build):
 
 
 @pytest.mark.any_release
+@pytest.mark.long
 def test_workers_of_mpirun_and_the_slots_of_a_sweep(with_mps):
     cluster = with_mps(programs=True)
     client = f"{WAYS['exec']} sh -c './client >report$$; sleep 1'"

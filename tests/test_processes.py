@@ -66,6 +66,7 @@ def test_notes_on_no_gpu_and_far_tasks_leave_the_exit_status(lab):
 
 
 @any_release
+@pytest.mark.long
 def test_a_launcher_in_each_task_and_a_script_without_srun(lab):
     cluster = lab()
     for name in ("torchrun", "accelerate", "deepspeed", "mpirun"):

@@ -33,6 +33,7 @@ def test_the_reported_job_loses_a_gpu_without_the_flag_and_none_with_it(lab, cgr
         ("crossed8", "--constrain=no"),
     ],
 )
+@pytest.mark.long
 def test_the_sweep_is_all_right(as_root, build, request, node, setting):
     every = request.config.getoption("--every") if node != "display5" else 1
     words = [f"--node={node}", setting, f"--slurm={build.release}", f"--every={every}", "--srun=--gpu-remap"]
@@ -92,6 +93,7 @@ def test_steps_that_take_part_of_a_job_and_run_at_once(scattered):
 
 
 @pytest.mark.any_release
+@pytest.mark.long
 def test_where_slurm_constrains_only_the_job_each_task_still_gets_its_own(as_root, build, tmp_path):
     settings = "auto_base_path: true, base_path: /var/jobs, dirs: /dev/shm, clone_ns_flags: [CLONE_NEWUSER], disable_bpf_token: true"
     (tmp_path / "yaml").write_text(f"defaults: {{{settings}}}")

@@ -21,6 +21,7 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
         "5 --node=reversed8 --default=auto --login=",
     ],
 )
+@pytest.mark.long
 def test_random_jobs(as_root, build, words):
     more = [f"--slurm={build.release}", f"--plugin={build.plugin}", f"--command={build.command}", "--jobs=21"]
     run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)

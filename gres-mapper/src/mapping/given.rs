@@ -3,7 +3,7 @@
 use crate::placement::GpuPosition;
 use crate::slurm::release::SHARING_BY_POSITION;
 use crate::slurm::{Binding, positions_by_binding};
-use crate::{Error, ErrorKind, GresIndex, GresSet, Plan, StepKind, Task};
+use crate::{Error, ErrorKind, Gres, GresIndex, GresSet, Plan, StepKind, Task};
 
 pub(super) fn given_by_slurm(
     plan: &Plan,
@@ -69,19 +69,19 @@ enum Numbers {
 fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {
     let step = plan.step;
     let constrained = plan.node.constrained;
-    let by_uuid = plan
-        .node
-        .gres
-        .iter()
-        .any(|gres| gres.uuid.is_some() || gres.is_instance());
-    if constrained && !by_uuid && step.sharing != Some(true) {
+    if plan.node.gres.iter().any(|gres| gres.uuid.is_some()) {
+        return Numbers::Indices;
+    }
+    // `exec` cannot see whether Slurm has UUIDs for MIG instances that are not its own.
+    let maybe_by_uuid = step.inside.is_some() && plan.node.gres.iter().any(Gres::is_instance);
+    if constrained && !maybe_by_uuid && step.sharing != Some(true) {
         return Numbers::OnlyCount;
     }
     let is_affected = step.slurm.map(|slurm| slurm >= SHARING_BY_POSITION);
     if step.sharing == Some(false) || is_affected == Some(false) || step.gpus.counts_from_zero() {
         return Numbers::Indices;
     }
-    if step.sharing == Some(true) && is_affected == Some(true) && !by_uuid {
+    if step.sharing == Some(true) && is_affected == Some(true) && !maybe_by_uuid {
         return Numbers::Positions;
     }
     // Otherwise they are what the task's runtime will take them for, unless they cannot be.
@@ -90,7 +90,7 @@ fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {
         .iter()
         .flat_map(|inside| inside.told_to_all.iter());
     let mut all = told.iter().chain(of_peers);
-    let are_positions = if constrained && !by_uuid {
+    let are_positions = if constrained && !maybe_by_uuid {
         all.all(|number| (number.0 as usize) < step.gpus.len())
     } else {
         all.any(|number| !step.gpus.contains(number))
