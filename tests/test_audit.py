@@ -43,6 +43,7 @@ def test_without_constrain_devices_it_finds_tasks_on_another_jobs_gpus(lab):
     assert [line.split(" uid=2000 ")[1] for line in logged(cluster)] == ["gpus=4,5 lost=4,5"]
 
 
+@pytest.mark.long
 def test_an_audited_step_has_the_environment_of_stock_slurm(lab):
     def environments(cluster):
         cluster.leave_free(HELD)

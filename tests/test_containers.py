@@ -39,6 +39,7 @@ def lines(cluster, script):
 
 
 @pytest.mark.any_release
+@pytest.mark.long
 def test_it_has_the_mapping_and_whatever_a_script_or_a_launcher_has_set_since(contained):
     narrow = "IFS=, read -a all <<<$CUDA_VISIBLE_DEVICES; CUDA_VISIBLE_DEVICES=${all[SLURM_LOCALID]}"
     for way in WAYS:

@@ -37,6 +37,7 @@ def test_tasks_move_to_their_gpus_unless_the_user_listed_their_cpus(lab, way):
         assert [report[name] for name in BINDING.split()] == ["quiet,mask_cpu:0x2,0x1", "mask_cpu:", "0x2,0x1"]
 
 
+@pytest.mark.long
 def test_never_a_cpu_of_another_job_or_step(lab):
     """The lab has no ConstrainCores, so nothing else would stop it. Slurm's cores 0 and 2 are CPU 0."""
     cluster = lab("crossed8", changes={"cores_per_socket": 2})

@@ -20,6 +20,7 @@ def assert_has_the_steps_list(cluster, cause):
     assert strict.code != 0 and strict.out == "" and cause in strict.err
 
 
+@pytest.mark.long
 def test_a_bad_gres_conf(lab):
     cluster = lab(plugin=f"private=off gres_conf={GRES_CONF}")
     cluster.leave_free(HELD)

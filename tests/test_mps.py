@@ -51,6 +51,7 @@ def assert_nothing_runs(cluster):
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("constrain", ["yes", slow("no")])
+@pytest.mark.long
 def test_each_gpu_has_a_daemon_of_the_users_that_ends_with_the_step(with_mps, way, constrain):
     cluster = with_mps(constrain=constrain)
     for flags in ("--gpus=4", "--ntasks-per-gpu=2 --gpus=4 --gpu-bind=none"):
@@ -164,6 +165,7 @@ def test_a_step_that_reaches_its_jobs_daemon_gets_uuids_and_show_says_so(with_mp
 
 
 @pytest.mark.any_release
+@pytest.mark.long
 def test_show_asks_the_daemon(with_mps):
     cluster = with_mps()
     step = f"srun -Q -n2 --gpus=1 {WAYS['plugin']}"

@@ -108,6 +108,7 @@ def test_gres_conf_names_the_file_to_read(lab):
     assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap=strict")) == [HELD] * 4
 
 
+@pytest.mark.long
 def test_sbatch_refuses_a_flag_that_it_would_drop_from_a_later_component(lab):
     cluster = lab(nodes=2)
 

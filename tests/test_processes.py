@@ -88,6 +88,7 @@ def test_a_launcher_in_each_task_and_a_script_without_srun(lab):
 
 
 @any_release
+@pytest.mark.long
 def test_ranks_the_address_and_a_pinned_device(lab):
     cluster = lab(nodes=2)
     step = "-N2 --ntasks-per-node=2 --gpus-per-node=2"
@@ -117,6 +118,7 @@ def test_ranks_the_address_and_a_pinned_device(lab):
     assert findings(cluster, "", step, "./wrapper") == []
 
 
+@pytest.mark.long
 def test_the_flag_warns_where_the_header_overrides_the_number_of_tasks(lab):
     cluster = lab(nodes=2)
     step = "srun --ntasks-per-node=4 --gpus-per-task=1 --gpu-remap=by-rank{} task-report"
