@@ -109,6 +109,11 @@ impl SlurmTask {
                 || Binding::of_step(&step).confines_all_or_none(count))
             .then_some(true);
         }
+        // Without ConstrainDevices, only sharing makes Slurm name a GPU outside the step.
+        let names_others = told.iter().any(|number| !step.gpus.contains(number));
+        if !node.constrained && step.gpus.len() == count && names_others {
+            step.sharing = Some(true);
+        }
         Ok((step, task))
     }
 

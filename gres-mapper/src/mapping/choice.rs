@@ -57,7 +57,9 @@ pub(super) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
             mapping.remarks.push(remark);
         }
     }
-    let is_placed = placed::is_placed(plan, binding, is_confined, &mut mapping.warnings);
+    let fits = |given| placed::fits_slurms(plan, task, given, &mut mapping.warnings);
+    let is_placed = given.as_deref().map_or(true, fits)
+        && placed::is_placed(plan, binding, is_confined, &mut mapping.warnings);
     mapping.warnings.extend(shortfall(plan, binding, is_placed));
     match &plan.placement {
         Some(placement) if is_placed => {

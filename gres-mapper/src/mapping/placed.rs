@@ -1,5 +1,7 @@
 //! `by-rank` and `per-task`: whether the tasks get the GPUs of the plan's placement, and in which order.
 
+use std::collections::BTreeSet;
+
 use super::choice::Choice;
 use super::naming::number;
 use crate::placement::{GpuPosition, Placement};
@@ -39,6 +41,32 @@ pub(super) fn named_gpus(plan: &Plan) -> Option<Vec<Vec<GpuPosition>>> {
     (0..step.tasks)
         .map(|rank| plan.allocation.positions_of(&indices_of(rank)?))
         .collect()
+}
+
+/// Whether the placement read `map_gpu` or `mask_gpu` as Slurm did, which has `given` the task these GPUs.
+/// Without `ConstrainDevices` the list counts the node's GPUs, but the step's under a sharing that only `srun` knows of.
+pub(super) fn fits_slurms(
+    plan: &Plan,
+    task: &Task,
+    given: &[GpuPosition],
+    warnings: &mut Vec<String>,
+) -> bool {
+    let is_in_doubt = !plan.node.constrained
+        && plan.step.sharing.is_none()
+        && matches!(Binding::of_task(&task.env), Binding::Map | Binding::Mask);
+    let Some(placement) = plan.placement.as_ref().filter(|_| is_in_doubt) else {
+        return true;
+    };
+    let named: BTreeSet<_> = placement.share(task.rank).collect();
+    let fits = named == given.iter().copied().collect();
+    if !fits && plan.words.mode != Mode::Auto {
+        warnings.push(format!(
+            "{} does not place the tasks, since Slurm has read the binding's list in another way, so Slurm's choice \
+             of GPUs stays; drop allow-task-sharing, which is not needed without ConstrainDevices",
+            plan.mode
+        ));
+    }
+    fits
 }
 
 /// Whether the tasks are placed, or keep Slurm's choice. It follows from facts that they all have.

@@ -124,9 +124,7 @@ pub fn listed_gpus(tres_bind: &str, tasks: usize) -> Option<Vec<Vec<u32>>> {
 /// step's GPUs, as it does under `ConstrainDevices`.
 pub fn positions_by_binding(tres_bind: &str, count: usize, rank: usize) -> Option<Vec<usize>> {
     let mut positions: Vec<usize> = match Binding::parse(tres_bind, false) {
-        Binding::PerTask(each) => (0..each.min(count))
-            .map(|at| (rank * each + at) % count)
-            .collect(),
+        Binding::PerTask(each) => (rank * each..count).take(each).collect(),
         Binding::Single(tasks) => vec![(rank / tasks).checked_rem(count)?],
         Binding::Map | Binding::Mask => {
             let listed = listed_gpus(tres_bind, rank + 1)?.pop()?;
@@ -135,7 +133,7 @@ pub fn positions_by_binding(tres_bind: &str, count: usize, rank: usize) -> Optio
         _ => return None,
     };
     positions.retain(|at| *at < count);
-    // Slurm complains of a list that names none, and falls back on the first.
+    // Slurm complains where that leaves none, and falls back on the first.
     Some(if positions.is_empty() {
         vec![0]
     } else {
