@@ -35,9 +35,8 @@ def test_so_does_a_node_whose_srun_lacks_the_plugin(lab):
         result = cluster.run(step.format(flags))
         assert cluster.uses(result) == expected and result.messages == [], flags
     asked = cluster.run("SLURM_GPU_REMAP=by-rank " + step.format(f"-n2 --gpu-bind=map_gpu:3,1 {SHARING}"))
-    assert cluster.uses(asked) == [[7], [5]] and ["drop allow-task-sharing" in line for line in asked.messages] == [
-        True
-    ]
+    assert cluster.uses(asked) == [[7], [5]]
+    assert len(asked.messages) == 1 and "drop allow-task-sharing" in asked.messages[0]
 
 
 @pytest.mark.parametrize("each", [2, 3])
