@@ -67,7 +67,7 @@ test: deps
 	$(PYTEST) --slurm=$(RELEASE) -m 'not slow and not long'
 
 test-long: deps
-	cargo test --locked --test allocations -- --ignored every_order
+	cargo test --locked --test allocations -- --ignored every_order without_constraint
 	$(PYTEST) --slurm=$(RELEASE) -m 'long and not slow'
 
 test-second: deps

@@ -193,6 +193,7 @@ fn every_subset_of_eight_listed_by_minor() {
 }
 
 #[test]
+#[ignore = "takes half a minute; `make test-long` runs it"]
 fn every_subset_of_eight_without_constraint() {
     assert_all_right(&Machine {
         constrained: false,
