@@ -54,6 +54,7 @@ def test_never_a_cpu_of_another_job_or_step(lab):
         assert result.err.count("for far tasks: Slurm gave the step no core near the GPU") == 2
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 def test_where_the_steps_cpus_are_unknown_they_stay(lab):
     cluster = lab("crossed8", plugin="private=off", changes=TRUE_TO_SIZE, slurm_conf=["TaskPlugin=task/cgroup"])
@@ -85,6 +86,7 @@ def test_memory_show_and_later_steps_follow(lab):
     assert refused.code != 0 and "use by-rank,cpus or per-task,cpus" in refused.err
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 def test_exec_moves_the_workers_of_mpirun_within_its_cpus(lab):
     cluster = lab("crossed8", changes=TRUE_TO_SIZE, programs=True)

@@ -120,6 +120,7 @@ def test_one_task_asks_slurm_for_the_gpus_that_its_variables_do_not_tell(lab):
     assert cluster.srun(f"{sharing} gpu-remap exec --remap strict --", check=False).reports == []
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 @pytest.mark.parametrize("constrain", ["yes", "no"])
 def test_a_list_that_names_a_gpu_beyond_the_tasks_is_an_error(lab, constrain):

@@ -98,6 +98,7 @@ def with_own_login(cluster, on_nodes):
     return "SLURM_CONF=/tmp/login/slurm.conf"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("constrain", ["yes", "no"])
 def test_a_node_without_the_plugin_runs_the_step_as_stock_slurm(lab, constrain):
     cluster = lab("crossed8", constrain=constrain, nodes=2)

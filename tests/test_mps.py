@@ -132,6 +132,7 @@ def test_a_daemon_that_is_missing_or_does_not_start_stops_the_task(with_mps):
             assert result.code == 1 and result.out == "" and cause in result.err and "drop the word mps" in result.err
 
 
+@pytest.mark.long
 @pytest.mark.any_release
 def test_where_it_does_not_apply_nothing_starts_and_one_line_says_why(with_mps):
     def assert_says(cluster, flags, cause, root=False):

@@ -30,6 +30,7 @@ def test_a_wrong_word_is_refused_before_anything_is_allocated(lab):
     assert cluster.run("scontrol show job").out.strip() == "No jobs in the system"
 
 
+@pytest.mark.long
 def test_steps_inherit_a_bare_flag_and_may_override_it(scattered):
     assert scattered.uses(scattered.sbatch(f"{JOB} --gpu-remap", "srun task-report")) == [HELD] * 4
     assert scattered.uses(scattered.run(f"salloc -Q {JOB} --gpu-remap srun task-report")) == [HELD] * 4

@@ -57,6 +57,7 @@ def install(lab, build, way):
     return cluster, runtimes, {"deb": without_deb, "rpm": without_rpm}[way]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["make", "configless", slow("deb"), slow("rpm")])
 def test_from_installing_to_removing(lab, build, way):
     cluster, runtimes, remove = install(lab, build, way)
