@@ -14,6 +14,9 @@ ifdef SLURM_INCLUDE
 export BINDGEN_EXTRA_CLANG_ARGS = -I$(abspath $(SLURM_INCLUDE))
 endif
 
+# Packages keep their files' times, so cargo cannot see that Slurm was upgraded in place. This tells it.
+export SLURM_HEADERS_RELEASE := $(firstword $(shell BINDGEN_EXTRA_CLANG_ARGS='$(BINDGEN_EXTRA_CLANG_ARGS)' packaging/slurm-release 2>/dev/null))
+
 BUILT = $(or $(CARGO_TARGET_DIR),target)/release
 PLUGIN = $(LIBDIR)/slurm/gpu_remap.so
 SHARE = $(DESTDIR)$(PREFIX)/share
@@ -24,13 +27,14 @@ PYTEST = $(PYTHON) -m pytest --every=$(EVERY)
 
 # Built together, the plugin would get the command's features of the library, and their crates.
 build:
-	cargo build --release --locked -p spank-plugin
 	cargo build --release --locked -p gpu-remap
+	cargo build --release --locked -p spank-plugin
 
-# It builds what is absent, or may be for another Slurm than SLURM_INCLUDE's. Otherwise `sudo make install` needs no cargo.
+# It builds what is absent, or may be for another Slurm than that of the headers. Otherwise `sudo make install` needs no cargo.
 # install(1) replaces a file and does not write into it, so running steps keep the old plugin.
 IS_BUILT = $(and $(wildcard $(BUILT)/libgpu_remap.so),$(wildcard $(BUILT)/gpu-remap))
-install: $(if $(SLURM_INCLUDE),build,$(if $(IS_BUILT),,build))
+IS_STALE = $(filter-out $(shell packaging/plugin-release $(BUILT)/libgpu_remap.so 2>/dev/null),$(SLURM_HEADERS_RELEASE))
+install: $(if $(or $(SLURM_INCLUDE),$(if $(IS_BUILT),$(IS_STALE),absent)),build)
 	install -D -m 644 $(BUILT)/libgpu_remap.so "$(DESTDIR)$(PLUGIN)"
 	install -D -m 755 $(BUILT)/gpu-remap "$(DESTDIR)$(PREFIX)/bin/gpu-remap"
 	install -d "$(SHARE)/gpu-remap" "$(SHARE)/bash-completion/completions" "$(SHARE)/zsh/site-functions" \

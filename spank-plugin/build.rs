@@ -52,7 +52,9 @@ fn bindings() -> Result<(String, u32), String> {
     if version < OLDEST {
         let (major, minor) = release(version);
         return Err(format!(
-            "gpu-remap needs the headers of Slurm 23.11 or later and found {major}.{minor:02}; {REMEDY}"
+            "the plugin needs Slurm 23.11 or later, and these headers are of Slurm {major}.{minor:02}. That release does not \
+             have the defect that loses a GPU, and 'gpu-remap exec' works there without the plugin; \
+             install only the command, with: cargo install --locked --path cli"
         ));
     }
     Ok((text, version))
@@ -88,6 +90,7 @@ fn generated() -> Result<String, String> {
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-env-changed=BINDGEN_EXTRA_CLANG_ARGS");
+    println!("cargo::rerun-if-env-changed=SLURM_HEADERS_RELEASE");
     // With the unwinder built in, no step has to load libgcc_s.
     println!("cargo::rustc-link-lib=static:-bundle=gcc_eh");
     match generated() {

@@ -39,6 +39,8 @@
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
+#[doc(hidden)]
+pub mod default;
 pub mod examples;
 #[doc(hidden)]
 pub mod inference;
@@ -68,9 +70,13 @@ pub use model::error::{Error, ErrorKind};
 pub use model::node::{DeviceFile, Domain, Gpu, Gres, Locality, Node, Port};
 pub use model::numbers::{DeviceMinor, GresIndex, GresSet, List, Ordinal, PciAddress};
 pub use model::request::{Mode, Request};
+#[doc(hidden)]
+pub use model::site::{Action, SiteDefault, SiteSettings};
 pub use model::step::SlurmVersion;
 #[doc(hidden)]
 pub use model::step::{DaemonOwner, MpsFacts, Step, StepKind, Task};
+#[doc(hidden)]
+pub use model::tally::SharedMemory;
 pub use model::vendor::{Selector, Vendor};
 #[doc(hidden)]
 pub use model::{text, variables};

@@ -82,6 +82,19 @@ pub struct GresConf {
     pub detection_lines: Vec<(String, Source)>,
     /// The `NodeName=` of each `Name=gpu` line that is not for this node.
     pub other_nodes: Vec<String>,
+    /// The node's lines for resources other than GPUs.
+    pub other_resources: Vec<OtherResource>,
+}
+
+/// A line for a resource that is not `gpu`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct OtherResource {
+    /// Its file and line number.
+    pub place: String,
+    /// `Name=`
+    pub name: String,
+    /// `File=`
+    pub files: Vec<String>,
 }
 
 impl fmt::Display for Source {
@@ -112,6 +125,7 @@ impl GresConf {
         let mut count = 0;
         let mut detection_lines = Vec::new();
         let mut other_nodes = Vec::new();
+        let mut other_resources = Vec::new();
         syntax::read(file, load, &mut |line| {
             let fields = Fields::of(line)?;
             let nodes = fields.get("NodeName");
@@ -150,6 +164,16 @@ impl GresConf {
                 _ if nodes.is_some() && fields.get("AutoDetect").is_some() => {
                     detection_lines.push((line.place(), fields.source()))
                 }
+                Some(name) if other_resources.len() < MAX_GRES as usize => {
+                    let files = fields
+                        .get("File")
+                        .and_then(|files| hostlist::expand(files).ok());
+                    other_resources.push(OtherResource {
+                        place: line.place(),
+                        name: name.to_owned(),
+                        files: files.unwrap_or_default(),
+                    });
+                }
                 _ => {}
             }
             if count > MAX_GRES as usize {
@@ -164,6 +188,7 @@ impl GresConf {
             lines: lines.concat(),
             detection_lines,
             other_nodes,
+            other_resources,
         })
     }
 

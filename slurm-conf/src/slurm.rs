@@ -12,6 +12,8 @@ use super::syntax::{self, Load};
 pub struct SlurmConf {
     /// The types and counts of GPUs in the node's `Gres=`; `None` if the node has no line.
     pub gpus: Option<Vec<(Option<String>, usize)>>,
+    /// The name of each resource in the node's `Gres=`, as it is written.
+    pub resources: Vec<String>,
     /// The node's `Sockets=`.
     pub sockets: Option<u32>,
     /// The node's `CoresPerSocket=`.
@@ -78,6 +80,10 @@ impl SlurmConf {
                     .or(conf.sockets);
                 conf.cores_per_socket = number("CoresPerSocket").or(conf.cores_per_socket);
                 gpus = get("Gres").map_or(std::mem::take(&mut gpus), gpu_counts);
+                if let Some(gres) = get("Gres") {
+                    let names = gres.split(',').filter_map(|item| item.split(':').next());
+                    conf.resources = names.take(64).map(str::to_owned).collect();
+                }
                 conf.gpus = (!is_default).then(|| gpus.clone());
             } else if let Some(hosts) =
                 get("NodeHostname").filter(|hosts| hostlist::matches(hosts, node) == Ok(true))

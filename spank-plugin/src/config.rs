@@ -1,11 +1,9 @@
 //! What was asked: the site's arguments in `plugstack.conf`, and the user's `--gpu-remap` or `SLURM_GPU_REMAP`.
 
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use gres_mapper::slurm::SiteArgument;
-use gres_mapper::text::printable;
-use gres_mapper::{Error, Mode, Request};
+use gres_mapper::{Action, Error, Request, SiteSettings};
 
 use crate::ffi::headers::IS_CHECKED;
 
@@ -28,7 +26,8 @@ pub(crate) fn accept_flag(words: &str, on_node: bool) -> bool {
 }
 
 /// Takes the value of `SLURM_GPU_REMAP` for the flag, unless that was given. Says whether Slurm may go on.
-pub(crate) fn accept_variable(words: &OsStr, on_node: bool) -> bool {
+pub(crate) fn accept_variable(value: Option<OsString>, on_node: bool) -> bool {
+    let words = value.unwrap_or_default();
     if !uses().is_empty() || words.is_empty() {
         return true;
     }
@@ -58,60 +57,61 @@ pub(crate) fn accept_component() -> bool {
     false
 }
 
-#[derive(Default)]
-pub(crate) struct Config<'a> {
-    default: Option<Request>,
-    flag: Option<Result<Request, Error>>,
-    pub gres_conf: Option<&'a str>,
-    /// Arguments that were passed over.
-    pub complaints: Vec<String>,
+/// The settings in force.
+pub(crate) struct Config {
+    pub site: SiteSettings,
     /// Stay away from Slurm's private interfaces, as on a release newer than we know.
     pub public_only: bool,
     #[cfg(feature = "fault-injection")]
-    panic: Option<&'a str>,
+    panic: Option<String>,
 }
 
-impl<'a> Config<'a> {
-    pub fn new(arguments: &'a [String]) -> Self {
-        let mut config = Self {
-            flag: uses().last().cloned(),
+impl Config {
+    #[cfg(not(feature = "fault-injection"))]
+    pub fn new(arguments: &[String]) -> Self {
+        Self {
+            site: SiteSettings::parse(arguments),
             public_only: !IS_CHECKED,
-            ..Self::default()
-        };
-        for argument in arguments {
-            match SiteArgument::parse(argument) {
-                Ok(SiteArgument::Default(request)) => config.default = Some(request),
-                Ok(SiteArgument::GresConf(path)) => config.gres_conf = Some(path),
-                #[cfg(feature = "fault-injection")]
-                Err(_) if argument.starts_with("panic=") => {
-                    config.panic = argument.strip_prefix("panic=")
-                }
-                #[cfg(feature = "fault-injection")]
-                Err(_) if argument == "private=off" => config.public_only = true,
-                Err(error) => config.complaints.push(format!(
-                    "plugstack.conf: ignoring '{}': {error}",
-                    printable(argument)
-                )),
-            }
         }
-        config
     }
 
-    /// The words in force, or `None` if the step is to be left alone.
-    pub fn words(&self) -> Option<Request> {
-        let flag = self.flag.clone().map(Result::unwrap_or_default);
-        flag.or(self.default)
-            .filter(|words| words.mode != Mode::Off)
+    /// The tests' build also takes `panic=HOOK` and `private=off`.
+    #[cfg(feature = "fault-injection")]
+    pub fn new(arguments: &[String]) -> Self {
+        let (for_tests, others): (Vec<_>, Vec<_>) = arguments
+            .iter()
+            .partition(|argument| argument.starts_with("panic=") || *argument == "private=off");
+        let panic = for_tests
+            .iter()
+            .find_map(|argument| argument.strip_prefix("panic="));
+        Self {
+            site: SiteSettings::parse(others),
+            public_only: !IS_CHECKED || for_tests.iter().any(|argument| *argument == "private=off"),
+            panic: panic.map(str::to_owned),
+        }
     }
 
-    /// Fails if words reached the node that `srun` would have refused.
+    pub fn action(&self) -> Action {
+        // A value that does not parse takes the flag's path, which reports it.
+        let flag = uses().last().cloned().map(Result::unwrap_or_default);
+        Action::choose(flag, self.site.default)
+    }
+
+    /// What the user asked for, if the step takes the flag's path.
+    pub fn request(&self) -> Option<Request> {
+        match self.action() {
+            Action::Map(request) => Some(request),
+            _ => None,
+        }
+    }
+
+    /// Fails if a value reached the node that `srun` would have refused.
     pub fn check_flag(&self) -> Result<(), Error> {
-        self.flag.clone().transpose().map(drop)
+        uses().last().cloned().transpose().map(drop)
     }
 
     #[cfg(feature = "fault-injection")]
-    pub fn panic_if_told(&self, hook: crate::Hook, context: slurm_spank::Context) {
-        let name = format!("{context:?}{hook:?}");
-        assert!(self.panic != Some(&name), "forced in {name}");
+    pub fn panic_if_told(&self, name: &str) {
+        assert!(self.panic.as_deref() != Some(name), "forced in {name}");
     }
 }

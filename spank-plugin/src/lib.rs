@@ -1,14 +1,17 @@
-//! The gpu-remap plugin for Slurm: gather facts, ask `gres-mapper`, apply the answer.
+//! The gpu-remap SPANK plugin for Slurm. It gathers facts, asks `gres-mapper`, and applies the answer.
 //!
-//! | Hook | Runs in, as | Does |
-//! | --- | --- | --- |
-//! | `init` | everywhere | registers `--gpu-remap`; in `srun`, `sbatch` and `salloc`, removes what an outer step or job left |
-//! | `init_post_opt` | everywhere | reads `SLURM_GPU_REMAP`; [`srun`] tells the nodes what only `srun` knows |
-//! | `local_user_init` | `srun`, the user | [`srun`]: the same for each component; for `torch`, finds the node of task 0 |
-//! | `user_init` | `slurmstepd`, the user | [`stepd::user_init`]: reads the node and lifts the binding, once |
-//! | `task_post_fork` | `slurmstepd`, root | [`stepd::task_post_fork`]: notes each task's CPUs, then places them |
-//! | `task_init` | the task, the user | [`stepd::task_init`]: writes the task's environment; under `cpus` moves it, and under `mps` starts its daemon |
-//! | `exit` | `slurmstepd`, root | [`stepd::exit`]: writes an audit's lines, if a task that failed has left them unwritten |
+//! A step takes one of two paths. [`stepd::default`] is the path of every job under a site's `default=`.
+//! [`stepd::flag`] is the path of a step whose user asked for a mapping.
+//!
+//! | Hook | Runs in, as | Always | The default's path | The flag's path |
+//! | --- | --- | --- | --- | --- |
+//! | [`init`] | everywhere | registers `--gpu-remap`; in `srun`, `sbatch` and `salloc`, removes an outer step's mapping | | |
+//! | [`init_post_opt`] | everywhere | reads `SLURM_GPU_REMAP`; `srun` tells the nodes what only it knows | | |
+//! | [`local_user_init`] | `srun`, the user | the same for each component of a heterogeneous step | | for `torch`, finds the node of task 0 |
+//! | [`user_init`] | `slurmstepd`, the user | removes an outer step's mapping, and chooses the path | keeps the step's variables | reads the node, and lifts the binding |
+//! | [`task_post_fork`] | `slurmstepd`, root | | | notes each task's CPUs, then places the tasks |
+//! | [`task_init`] | the task, the user | | corrects the task's variables | writes them; under `cpus` moves the task, and under `mps` starts its daemon |
+//! | [`exit`] | `slurmstepd`, root | | logs, if the last task died before it could | |
 //!
 //! No hook returns an error, since under `sbatch` that would drain the node. A task that must not
 //! start exits in `task_init`. All this crate's `unsafe` code is in [`ffi`].
@@ -23,9 +26,9 @@ mod stepd;
 
 use config::Config;
 use ffi::{CommandEnvironment, Layout};
-use gres_mapper::Request;
+use gres_mapper::{Action, Request};
 use slurm_spank::{Context, SpankHandle};
-use stepd::{task_init, task_post_fork, user_init};
+use stepd::{default, flag};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Hook {
@@ -38,71 +41,76 @@ enum Hook {
     Exit,
 }
 
-/// `command_env` is given in `init` and `init_post_opt` of `srun`, `sbatch` and `salloc`, and `layout` gives
-/// something in `local_user_init`.
-fn dispatch(
-    hook: Hook,
-    spank: &SpankHandle,
-    arguments: &[String],
-    command_env: Option<&CommandEnvironment>,
-    layout: &dyn Fn() -> Option<Layout>,
-) {
-    let Ok(context) = spank.context() else { return };
-    if hook == Hook::InitPostOpt {
-        settle_words(spank, context);
-    }
-    let config = Config::new(arguments);
-    #[cfg(feature = "fault-injection")]
-    config.panic_if_told(hook, context);
+/// Where `init` and `init_post_opt` run.
+enum Place {
+    /// `srun`, `sbatch` or `salloc`, while it parses its options.
+    Command(Context, CommandEnvironment),
+    Slurmstepd,
+}
 
-    // These apply to every step, since a node may have another default than `srun` has.
-    let words = config.words();
-    match (hook, context, command_env) {
-        (Hook::Init, _, Some(env)) => srun::remove_leftovers(context, env),
-        (Hook::Init, Context::Remote, _) => user_init::keep_launch(spank),
-        (Hook::InitPostOpt, Context::Local, Some(env)) => srun::tell_nodes(words, env),
-        (Hook::InitPostOpt, Context::Remote, _) => config
-            .complaints
-            .iter()
-            .for_each(|complaint| log::error!("{complaint}")),
-        (Hook::LocalUserInit, Context::Local, _) => srun::tell_components(spank, words, layout),
-        (Hook::UserInit, Context::Remote, _) => user_init::remove_leftovers(spank),
-        _ => {}
-    }
-    let (Some(words), Context::Remote) = (words, context) else {
-        return;
-    };
-    match hook {
-        Hook::UserInit => user_init::begin(spank, &config, words),
-        Hook::TaskPostFork => task_post_fork::place(spank, &config),
-        Hook::TaskInit => task_init::run(spank, &config, words),
-        Hook::Exit => stepd::exit::finish_audit(spank),
-        _ => {}
+fn init(spank: &SpankHandle, place: Place) {
+    match place {
+        Place::Command(context, env) => srun::remove_leftovers(context, &env),
+        Place::Slurmstepd => stepd::keep_launch(spank),
     }
 }
 
 /// By now Slurm has passed on every use of the flag, typed or inherited.
-fn settle_words(spank: &SpankHandle, context: Context) {
-    let (words, on_node) = match context {
-        Context::Local | Context::Allocator => (std::env::var_os(Request::VARIABLE), false),
-        Context::Remote => (spank.getenv_os(Request::VARIABLE).ok().flatten(), true),
-        _ => return,
+fn init_post_opt(spank: &SpankHandle, config: &Config, place: Place) {
+    let Place::Command(context, env) = place else {
+        config::accept_variable(spank.getenv_os(Request::VARIABLE).ok().flatten(), true);
+        for argument in &config.site.wrong {
+            log::error!("{argument}");
+        }
+        return;
     };
-    if words.is_some_and(|words| !config::accept_variable(&words, on_node)) {
+    if !config::accept_variable(std::env::var_os(Request::VARIABLE), false) {
         ffi::exit();
     }
-    if context == Context::Allocator && !config::accept_component() {
+    if context == Context::Local {
+        srun::tell_nodes(config.request(), &env);
+    } else if !config::accept_component() {
         ffi::exit();
     }
 }
 
-/// After a panic in `hook`. One in `task_post_fork` leaves the tasks unplaced, which `task_init` reports.
-fn recover(hook: Hook, spank: &SpankHandle, arguments: &[String]) {
-    let config = Config::new(arguments);
-    match config.words() {
-        Some(words) if hook == Hook::TaskInit => task_init::give_up(spank, words),
-        Some(words) if hook == Hook::UserInit => user_init::give_up(spank, &config, words),
-        Some(_) => log::error!("internal error in {hook:?}; please report it"),
-        None => {}
+fn local_user_init(spank: &SpankHandle, config: &Config, layout: &dyn Fn() -> Option<Layout>) {
+    srun::tell_components(spank, config.request(), layout);
+}
+
+/// The one place that chooses the path. The later hooks follow whichever path has begun.
+fn user_init(spank: &SpankHandle, config: &Config) {
+    stepd::remove_leftovers(spank);
+    match config.action() {
+        Action::Leave => {}
+        Action::Correct => default::begin(spank, config),
+        Action::Audit => default::begin_audit(spank, config),
+        Action::Map(request) => flag::user_init::begin(spank, config, request),
+    }
+}
+
+fn task_post_fork(spank: &SpankHandle, config: &Config) {
+    flag::task_post_fork::place(spank, config);
+}
+
+fn task_init(spank: &SpankHandle, config: &Config) {
+    match config.request() {
+        Some(request) => flag::task_init::run(spank, config, request),
+        None => default::start_task(spank, config),
+    }
+}
+
+fn exit(spank: &SpankHandle) {
+    default::end(spank);
+}
+
+/// After a panic in `hook`, which is already in the log. The default's path then leaves the task as Slurm made it.
+/// A panic in `task_post_fork` leaves the tasks unplaced, which `task_init` reports.
+fn recover(hook: Hook, spank: &SpankHandle, config: &Config) {
+    match (config.request(), hook) {
+        (Some(request), Hook::UserInit) => flag::user_init::give_up(spank, config, request),
+        (Some(request), Hook::TaskInit) => flag::task_init::give_up(spank, request),
+        (Some(_), _) => log::error!("internal error in {hook:?}; please report it"),
+        (None, _) => {}
     }
 }

@@ -65,11 +65,10 @@ fn read(parsed: &ParsedOptions) -> SrunOptions {
     }
 }
 
-/// Before anything is allocated, and once for each component of a heterogeneous step.
+/// Before anything is allocated, and once for each component of a heterogeneous step. `words` are the user's, if any.
 pub(crate) fn tell_nodes(words: Option<Request>, command_env: &CommandEnvironment) {
     static IS_LATER_COMPONENT: AtomicBool = AtomicBool::new(false);
-    let expects_mapping = words.is_some_and(|words| words.mode.maps());
-    if expects_mapping {
+    if words.is_some() {
         command_env.set(Launch::EXPECTED, Some("1"));
     }
     let Some(parsed) = ParsedOptions::current() else {
@@ -77,14 +76,13 @@ pub(crate) fn tell_nodes(words: Option<Request>, command_env: &CommandEnvironmen
     };
     let env = own_environment();
     let is_only_one = !IS_LATER_COMPONENT.swap(true, SeqCst);
-    match words {
-        Some(words) if expects_mapping && is_only_one && !words.site_default => {
-            check_number_of_tasks(words, &parsed, &env)
+    if let Some(words) = words {
+        if is_only_one {
+            check_number_of_tasks(words, &parsed, &env);
         }
-        _ => {}
-    }
-    if let Some(binding) = read(&parsed).own_binding(&env).filter(|_| expects_mapping) {
-        parsed.set(c"tres-bind", &binding);
+        if let Some(binding) = read(&parsed).own_binding(&env) {
+            parsed.set(c"tres-bind", &binding);
+        }
     }
     // Components share this environment, so each is told its own later.
     let launch = is_only_one.then(|| Launch::new(&read(&parsed), &env).to_string());

@@ -31,7 +31,7 @@ Modes:
   auto        per-task for a step with a GPU binding, and by-rank for any other; repair where
               that would change how many GPUs a task sees.
   off         Each task keeps what Slurm set.
-  audit       The same. The plugin logs each step whose GPUs repair would change.
+  audit       The same. The plugin logs each step that a site's default=repair would change.
 
 Options:
   cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
@@ -60,7 +60,7 @@ pub struct Arguments {
 
 const PLUGIN_ARGUMENTS: &str = "\
 The plugin's arguments, on its line in plugstack.conf:
-  default=WORD,...  For steps that do not pass the flag: repair, auto, audit or off, with options.
+  default=MODE      For steps that do not pass the flag: repair, audit or off.
   gres_conf=PATH    The gres.conf to read where slurmd's own list of GPUs is not at hand.";
 const OVERVIEW: &str = "\
 Examples:
@@ -102,12 +102,13 @@ Examples:
   gpu-remap explain --example dgx-a100 --allocation 2-5 -n4 --gpus-per-task=1 --remap by-rank
   gpu-remap explain --allocation 1-3,7 srun -N2 --ntasks-per-node=4 --gres=gpu:4 -p gpu --gpu-remap ./prog
   gpu-remap explain --snapshot node.json --allocation 0,3 -n2 --gpu-bind=map_gpu:1,0
-  gpu-remap explain --snapshot node.json -n4 --gpus-per-task=1 --remap auto --site-default")]
+  gpu-remap explain --snapshot node.json --allocation 1-3,7 -n4 --gpu-bind=none --site-default")]
     Explain(Box<explain::Explain>),
     /// Validate gres.conf, cgroup.conf and plugstack.conf against this GPU node or login node
     #[command(after_help = "\
 Examples:
   gpu-remap check
+  gpu-remap check --ignore unconstrained,gres-cores
   gpu-remap check --gres-conf gres.conf.new --node-name gpu07")]
     Check(check::Check),
     /// Write this node's facts as JSON, without host or user names

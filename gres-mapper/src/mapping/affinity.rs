@@ -28,9 +28,7 @@ pub(super) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
     let Some(placement) = &plan.placement else {
         return mapping.remarks.extend(far::remark(plan, task));
     };
-    let warning = match obstacle_to_cpus(plan.step, plan.words) {
-        Some(CpusStay::Unbound) => return,
-        Some(CpusStay::Listed(_)) if plan.words.site_default => return,
+    let warning = match obstacle_to_cpus(plan.step) {
         Some(CpusStay::Listed(form)) => format!(
             "cpus does not override --cpu-bind={form}, so the tasks keep those CPUs; \
              drop that flag, or unset SLURM_CPU_BIND if it is inherited"

@@ -1,8 +1,8 @@
 //! Takes one task from the plan to its outcome. It depends on no other task.
 
-use super::audit::Entry;
 use super::report::report;
 use super::{Affinity, MpsDaemon, stand_in};
+use crate::slurm::log::Entry;
 use crate::{Change, Error, ErrorKind, Mapping, Mode, Plan, Request, Step, Task};
 
 /// What becomes of a task.
@@ -63,17 +63,12 @@ pub(crate) fn decide(
         };
     }
     let mut mapping = stand_in::mapping(words, mode, step, task);
-    let mut log = Vec::new();
-    // A container may well be meant to have no GPU.
-    if error.kind() != ErrorKind::NotInContainer || !words.site_default {
-        mapping
-            .warnings
-            .insert(0, format!("GPUs were not remapped: {error}"));
-        log.push(Entry::Unmapped(error));
-    }
+    mapping
+        .warnings
+        .insert(0, format!("GPUs were not remapped: {error}"));
     Decision {
         outcome: outcome(words, mapping, None),
-        log,
+        log: vec![Entry::Unmapped(error)],
     }
 }
 

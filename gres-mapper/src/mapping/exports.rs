@@ -12,7 +12,6 @@ pub(super) fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error
     with_common_parts(plan.words, plan.step, task, |task, mapping| {
         match plan.allocation.vendor {
             Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
-            None if plan.words.site_default => {}
             None => hide_all(plan, task, mapping),
         }
         Ok(())
@@ -35,9 +34,6 @@ pub(super) fn with_common_parts<'a, E>(
     if !mapping.changes.is_empty() {
         let for_containers = containers::pass_on(step, &task, &mapping.changes);
         mapping.changes.extend(for_containers);
-    }
-    if words.site_default {
-        mapping.remarks.clear();
     }
     mapping.changes = undo::noted(&inherited.env, mapping.changes);
     mapping.changes.append(&mut mapping.lasting);

@@ -7,7 +7,7 @@ use crate::{CpuSet, Gpu, Plan, StepKind, Task};
 /// The first task makes it for all.
 pub(super) fn remark(plan: &Plan, task: &Task) -> Option<String> {
     let step = plan.step;
-    if task.rank > 0 || step.kind != StepKind::Tasks || plan.words.site_default {
+    if task.rank > 0 || step.kind != StepKind::Tasks {
         return None;
     }
     let mut far = placed(plan, task);

@@ -3,7 +3,8 @@
 use crate::placement::GpuPosition;
 use crate::slurm::release::SHARING_BY_POSITION;
 use crate::slurm::{Binding, positions_by_binding};
-use crate::{Error, ErrorKind, Gres, GresIndex, GresSet, Plan, StepKind, Task};
+use crate::text::listed;
+use crate::{Error, ErrorKind, Gres, GresIndex, GresSet, Plan, Selector, StepKind, Task};
 
 pub(super) fn given_by_slurm(
     plan: &Plan,
@@ -28,7 +29,11 @@ pub(super) fn given_by_slurm(
         return Ok(allocation.positions());
     }
 
-    let numbers = numbers_in(&told, plan);
+    let numbers = if is_corrected(&told, plan, task) {
+        Numbers::Indices
+    } else {
+        numbers_in(&told, plan)
+    };
     if numbers != Numbers::Indices && binding == Binding::Closest {
         // Slurm has told no GPU, or has looked up the cores of positions as if they were indices.
         let closest = closest(plan, task);
@@ -64,6 +69,22 @@ enum Numbers {
     /// Every task is told the step's first GPUs, since Slurm takes it to be confined to its own. It is not if the
     /// binding was lifted, or where Slurm constrains only the job.
     OnlyCount,
+}
+
+/// Whether the site's default, or a Slurm without the defect, has given a task of a constrained node its own GPUs.
+/// Slurm's faulty forms name the step's first GPUs, or have the same numbers in all variables.
+fn is_corrected(told: &GresSet, plan: &Plan, task: &Task) -> bool {
+    let held = &plan.step.gpus;
+    let position = |index| held.iter().position(|own| own == index);
+    let Some(positions) = told.iter().map(position).collect::<Option<Vec<_>>>() else {
+        return false;
+    };
+    let positions = listed(positions);
+    let selects_them = |selector: &Selector| task.env.get(selector.name()) == Some(&positions);
+    plan.node.constrained
+        && !held.starts_with(told)
+        && positions != told.to_string()
+        && plan.node.selectors.iter().any(selects_them)
 }
 
 fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {

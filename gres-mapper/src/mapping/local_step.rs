@@ -2,40 +2,28 @@
 //!
 //! The node decides before any task goes on, and each task then only applies its own row. So none waits for another.
 
-use super::audit::{self, Entry};
-use super::board::{Board, SharedWords};
-use super::{Decision, Outcome, Start, Wanted, decide, mode, stand_in, undo};
+use super::board::Board;
+use super::{Decision, Outcome, Wanted, decide, mode, stand_in};
+use crate::slurm::log::Entry;
 use crate::slurm::{
-    Binding, Said, SaidOfCpus, adopt_slurm_names, drop_withheld_threads, not_in_container,
-    step_files, verify_others_are_closed, verify_own_are_open,
+    Binding, Said, SaidOfCpus, Slurmstepd, adopt_slurm_names, drop_withheld_threads,
+    not_in_container, step_files, verify_others_are_closed, verify_own_are_open,
 };
-use crate::{
-    Change, CpuSet, DeviceFile, Error, ErrorKind, GresSet, Mode, Node, Plan, Request, Step,
-    StepKind, Task,
-};
+use crate::{CpuSet, Error, ErrorKind, Mode, Node, Plan, Request, Step, StepKind, Task};
 
-/// What the sequence needs of Slurm and of the node.
-pub trait Slurmstepd {
+/// What the flag's path needs beyond [`Slurmstepd`]: the node's files, and the lift.
+pub trait NodeSource: Slurmstepd {
     /// The node's GPUs and Slurm's list of them, with what else is `wanted`.
     fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error>;
-    /// Those of the node's device files that this process can open.
-    fn open_files(&self, node: &Node) -> Vec<DeviceFile>;
     /// The CPUs of the step and its job. It adds to the node which of them share a core.
     fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus;
-    /// The GPUs that Slurm allowed in the last device filter that it made: the step's, and later each task's.
-    /// `None` if it cannot be asked.
-    fn last_allowed(&self) -> Option<GresSet>;
     /// Keeps the step's own GPUs out of its tasks' device filters. False if that cannot be done.
     fn lift_binding(&self) -> bool;
-    /// So many zeroed words, which stay shared across `fork`.
-    fn share(&self, count: usize) -> Option<SharedWords>;
 }
 
 /// A step on one node. The tasks inherit it through `fork`.
 pub struct LocalStep {
-    /// Under an audit, those of `default=repair`.
     words: Request,
-    only_audits: bool,
     /// The mode in force.
     mode: Mode,
     /// The step.
@@ -52,18 +40,10 @@ impl LocalStep {
     pub fn unread(mut words: Request, said: &Said, error: Error) -> Self {
         let mut step = said.step();
         step.gpus = said.gpus().unwrap_or_default();
-        let only_audits = words.mode == Mode::Audit;
-        if only_audits {
-            words = Request {
-                site_default: true,
-                ..Request::default()
-            };
-        }
         // MPICH's mpirun copies a batch script's variables to other nodes.
         words.uuid &= step.kind != StepKind::Launcher;
         Self {
             words,
-            only_audits,
             mode: mode::resolve_blindly(words, &step),
             step,
             node: Err(error),
@@ -73,7 +53,7 @@ impl LocalStep {
     }
 
     /// In `user_init`, before any task is forked: reads the node, settles the mode, and lifts the binding.
-    pub fn begin(words: Request, said: &Said, stepd: &impl Slurmstepd) -> Self {
+    pub fn begin(words: Request, said: &Said, stepd: &impl NodeSource) -> Self {
         let mut local = Self::unread(words, said, Error::new(ErrorKind::Internal, ""));
         local.node = local.read(said, stepd);
         local.board = Board::new(&local.step, |count| stepd.share(count));
@@ -91,14 +71,10 @@ impl LocalStep {
         local
     }
 
-    fn read(&mut self, said: &Said, stepd: &impl Slurmstepd) -> Result<Node, Error> {
+    fn read(&mut self, said: &Said, stepd: &impl NodeSource) -> Result<Node, Error> {
         let step = &mut self.step;
         step.gpus = said.gpus()?;
-        if step.gpus.is_empty() && self.words.site_default {
-            return Ok(Node::default());
-        }
-        let mut wanted = Wanted::new(self.words, Binding::of_step(step));
-        wanted.topology |= self.only_audits && step.tasks > 1;
+        let wanted = Wanted::new(self.words, Binding::of_step(step));
         let mut node = stepd.read_node(step, wanted)?;
         adopt_slurm_names(&mut node, step);
         let open = stepd.open_files(&node);
@@ -120,7 +96,7 @@ impl LocalStep {
         &mut self,
         rank: usize,
         cpus: impl FnOnce() -> Option<CpuSet>,
-        stepd: &impl Slurmstepd,
+        stepd: &impl NodeSource,
     ) {
         let (Ok(node), Some(board)) = (&self.node, &self.board) else {
             return;
@@ -159,16 +135,6 @@ impl LocalStep {
         self.step.is_lifted
     }
 
-    /// When the step ends: the audit's lines, if a task failed to start and so none has written them.
-    pub fn end(&self) -> Vec<Entry> {
-        match &self.board {
-            Some(board) if self.only_audits && board.is_first("audit") => {
-                board.audit_entries(&self.step)
-            }
-            _ => Vec::new(),
-        }
-    }
-
     /// True for only one of the tasks that have something to say on `topic`.
     pub fn is_first(&self, task: &Task, topic: &str) -> bool {
         self.board
@@ -203,17 +169,8 @@ impl LocalStep {
     }
 
     fn decide(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
-        let mut decision = if self.only_audits {
-            self.audit(plan, task)
-        } else {
-            decide(
-                self.words,
-                self.mode,
-                &self.step,
-                plan.as_ref().map_err(Clone::clone),
-                task,
-            )
-        };
+        let plan = plan.as_ref().map_err(Clone::clone);
+        let mut decision = decide(self.words, self.mode, &self.step, plan, task);
         if let Outcome::Start(start) = &mut decision.outcome {
             start
                 .warnings
@@ -223,37 +180,5 @@ impl LocalStep {
             !matches!(entry, Entry::Unmapped(_)) || self.is_first(task, "unmapped")
         });
         decision
-    }
-
-    /// The task changes in nothing. The last of the node's tasks to come here writes the lines.
-    fn audit(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
-        let log = match plan.and_then(|plan| audit::examine(&plan, task)) {
-            Ok(finding)
-                if self
-                    .board
-                    .as_ref()
-                    .is_some_and(|board| board.tally(&self.step, &finding)) =>
-            {
-                self.end()
-            }
-            Err(error) if error.kind() != ErrorKind::NotInContainer => vec![Entry::Unmapped(error)],
-            _ => Vec::new(),
-        };
-        let mut changes = undo::leftovers(&task.env);
-        // The plugin had removed an outer step's, to learn this one's.
-        let name = "SLURMD_TRES_BIND";
-        if task.env.get(name).is_none() {
-            changes.extend(
-                self.step
-                    .env
-                    .get(name)
-                    .map(|inherited| Change::set(name, inherited)),
-            );
-        }
-        let outcome = Outcome::Start(Start {
-            changes,
-            ..Start::default()
-        });
-        Decision { outcome, log }
     }
 }

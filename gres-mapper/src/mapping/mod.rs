@@ -4,13 +4,13 @@
 
 mod affinity;
 mod allocation;
-pub mod audit;
 mod board;
 mod choice;
 mod decide;
 mod exports;
 mod far;
 mod given;
+mod hint;
 mod local_step;
 mod mode;
 mod mps;
@@ -30,10 +30,10 @@ mod uuids;
 mod wanted;
 
 pub use affinity::{Affinity, MemoryBinding};
-pub use board::SharedWords;
 pub(crate) use decide::decide;
 pub use decide::{Decision, Outcome, Start};
-pub use local_step::{LocalStep, Slurmstepd};
+pub use hint::HintCounter;
+pub use local_step::{LocalStep, NodeSource};
 pub(crate) use mode::resolve_blindly;
 pub use mps::MpsDaemon;
 pub use plan::{Plan, plan};
@@ -61,7 +61,7 @@ pub struct Mapping<'a> {
     /// Those that its program is expected to use.
     own_gpus: Vec<&'a Gpu>,
     warnings: Vec<String>,
-    /// Warnings that `strict` lets pass, since the mapping has done what it can. A site's default makes none.
+    /// Warnings that `strict` lets pass, since the mapping has done what it can.
     remarks: Vec<String>,
 }
 

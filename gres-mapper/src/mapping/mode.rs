@@ -3,23 +3,16 @@
 use super::allocation::Allocation;
 use crate::placement::moves_lone_task;
 use crate::slurm::Binding;
-use crate::{Mode, Node, Request, Step, Vendor};
+use crate::{Mode, Request, Step, Vendor};
 
 /// The mode of the `words`, or the one that `auto` stands for.
-pub(super) fn resolve(words: Request, node: &Node, step: &Step, allocation: &Allocation) -> Mode {
+pub(super) fn resolve(words: Request, step: &Step, allocation: &Allocation) -> Mode {
     if words.mode != Mode::Auto {
         return words.mode;
     }
     let Some(vendor) = allocation.vendor else {
         return Mode::Repair;
     };
-    let is_turned_off = !vendor
-        .variables()
-        .iter()
-        .any(|selector| node.selectors.contains(selector));
-    if is_turned_off && words.site_default {
-        return Mode::Repair;
-    }
     let count = allocation.total;
     match Binding::of_step(step) {
         Binding::None => Mode::ByRank,

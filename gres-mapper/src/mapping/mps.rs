@@ -153,18 +153,6 @@ fn name_by_uuid(plan: &Plan, task: &Task, seen: &[GpuPosition], mapping: &mut Ma
     {
         return;
     }
-    if plan.words.site_default {
-        // With all the job's GPUs in reach, and no others, the task counts them as the daemon does.
-        let of_job = task
-            .env
-            .get("SLURM_JOB_GPUS")
-            .map(|list| list.split(',').count());
-        let counts_alike =
-            plan.node.constrained && of_job == Some(plan.allocation.reachable(&task.open).len());
-        if counts_alike || !plan.node.selectors.contains(&Selector::Cuda) {
-            return;
-        }
-    }
     let uuids: Option<List<&str>> = seen
         .iter()
         .map(|position| plan.allocation.uuid(*position))

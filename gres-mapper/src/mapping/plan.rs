@@ -51,10 +51,10 @@ impl<'a> Plan<'a> {
         let allocation = Allocation::new(node, step, indices)?;
         let users_choice = allocation
             .vendor
-            .and_then(|vendor| users_choice::find(words, node, step, vendor));
+            .and_then(|vendor| users_choice::find(node, step, vendor));
         let mode = match users_choice {
             Some(_) => Mode::Repair,
-            None => mode::resolve(words, node, step, &allocation),
+            None => mode::resolve(words, step, &allocation),
         };
         let plan = Self {
             node,

@@ -134,7 +134,7 @@ fn selecting_variable(plan: &Plan, env: &Environment, naming: &Naming) -> Option
     {
         return Some(Selector::Cuda);
     }
-    let may_add = !plan.words.site_default && plan.users_choice.is_none();
+    let may_add = plan.users_choice.is_none();
     (may_add && (!naming.sees_all || by_uuid)).then_some(own)
 }
 
@@ -143,9 +143,6 @@ fn may_rewrite(plan: &Plan, selector: Selector, env: &Environment) -> bool {
     let is_set = env.get(selector.name()).is_some();
     if selector == Selector::Hip {
         return is_set && plan.users_choice.is_none();
-    }
-    if plan.words.site_default {
-        return is_slurms(selector, plan.node, plan.step, env);
     }
     plan.node.selectors.contains(&selector) || (is_set && plan.users_choice.is_none())
 }

@@ -3,10 +3,10 @@
 use super::is_ours;
 use crate::runtime::View;
 use crate::slurm::Binding;
-use crate::{Node, Request, Selector, Step, Vendor};
+use crate::{Node, Selector, Step, Vendor};
 
 /// The variable that holds such a choice, if one does. It stays, and so the tasks are not placed.
-pub(super) fn find(words: Request, node: &Node, step: &Step, vendor: Vendor) -> Option<Selector> {
+pub(super) fn find(node: &Node, step: &Step, vendor: Vendor) -> Option<Selector> {
     let is_a_choice = |selector: &Selector| {
         let Some(list) = step.env.get(selector.name()) else {
             return false;
@@ -15,9 +15,6 @@ pub(super) fn find(words: Request, node: &Node, step: &Step, vendor: Vendor) -> 
             return false;
         }
         let is_turned_off = *selector != Selector::Hip;
-        if is_turned_off && words.site_default {
-            return true;
-        }
         let view = View::new(node, vendor, &node.open_with(&step.gpus), &step.env);
         let is_foreign = !node.constrained
             && view

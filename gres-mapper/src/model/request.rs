@@ -21,7 +21,7 @@ pub enum Mode {
     PerTask,
     /// Whatever Slurm set.
     Off,
-    /// Whatever Slurm set. The plugin logs each step whose GPUs `Repair` would change.
+    /// Whatever Slurm set. The plugin logs each step that `default=repair` would change.
     Audit,
     /// `PerTask` for a step with a GPU binding, and `ByRank` for any other. Where that would change how many GPUs
     /// a task sees, it is `Repair`.
@@ -98,9 +98,6 @@ pub struct Request {
     pub verbose: bool,
     /// Fail the task where the mapping cannot be established.
     pub strict: bool,
-    /// The site asked for this, not the user. It then leaves alone a step without GPUs, a variable that `gres.conf`
-    /// turns off and a typed `--cpu-bind`, and makes no remarks.
-    pub site_default: bool,
 }
 
 impl Request {
@@ -140,26 +137,6 @@ impl Request {
             (_, true) => 0..tasks - left_over,
             _ => 0..tasks,
         }
-    }
-
-    /// The same words as a site's `default=`, if they are fit for one.
-    pub fn as_site_default(mut self) -> Result<Self, Error> {
-        let unfit = match self.mode {
-            Mode::ByRank => Some("by-rank"),
-            Mode::PerTask => Some("per-task"),
-            _ if self.torch => Some("torch"),
-            _ if self.local_rank => Some("local-rank"),
-            _ => None,
-        };
-        if let Some(word) = unfit {
-            let message = format!(
-                "{word} would break jobs that work, so it cannot be a default; use default=repair or default=auto, \
-                 and export SLURM_GPU_REMAP={self} in the modules of the programs that want it"
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        self.site_default = true;
-        Ok(self)
     }
 
     /// Whether the answer depends on NUMA domains and PCI bridges.
@@ -254,30 +231,5 @@ impl fmt::Display for Request {
             .chain(options)
             .collect::<List<_>>()
             .fmt(f)
-    }
-}
-
-/// One argument on the plugin's line in `plugstack.conf`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum SiteArgument<'a> {
-    /// `default=WORD,...`
-    Default(Request),
-    /// `gres_conf=PATH`
-    GresConf(&'a str),
-}
-
-impl<'a> SiteArgument<'a> {
-    /// Parses one argument.
-    pub fn parse(argument: &'a str) -> Result<Self, Error> {
-        match argument.split_once('=') {
-            Some(("default", words)) if !words.is_empty() => {
-                Ok(Self::Default(words.parse::<Request>()?.as_site_default()?))
-            }
-            Some(("gres_conf", path)) if path.starts_with('/') => Ok(Self::GresConf(path)),
-            _ => Err(Error::new(
-                ErrorKind::InvalidInput,
-                "use default=WORD,... or gres_conf=/ABSOLUTE/PATH",
-            )),
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! Every variable that the plugin reads or writes. It copies no other out of a job's environment.
 
 use Shown::{InExplain, Nowhere};
-use Use::{AlsoSlurms, AlsoTorchruns, ForNodes, Kept, Own, Read, Written};
+use Use::{AlsoSlurms, AlsoTorchruns, ForNodes, Own, Read, Written};
 
 /// Whether we write a variable, and how that is undone for a later step or job.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -14,8 +14,6 @@ pub enum Use {
     AlsoSlurms,
     /// The same, but `exec` does not undo it in a worker of `torchrun`, whose value may equal ours.
     AlsoTorchruns,
-    /// Only ever given back the value that the step inherited.
-    Kept,
     /// It describes one mapping and is never the user's, so it is removed without a note.
     Own,
     /// `srun` writes it for the nodes, where it is removed.
@@ -58,7 +56,6 @@ pub(crate) const TABLE: &[Variable] = &[
     row("SLURM_CPU_BIND",             AlsoSlurms,    Nowhere),
     row("SLURM_CPU_BIND_TYPE",        AlsoSlurms,    Nowhere),
     row("SLURM_CPU_BIND_LIST",        AlsoSlurms,    Nowhere),
-    row("SLURMD_TRES_BIND",           Kept,          Nowhere),
     row("LOCAL_RANK",                 AlsoTorchruns, InExplain),
     row("LOCAL_WORLD_SIZE",           AlsoTorchruns, Nowhere),
     row("RANK",                       AlsoTorchruns, InExplain),
@@ -89,6 +86,7 @@ pub(crate) const TABLE: &[Variable] = &[
     read("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"),
     read("HOME"),
     read("SLURMD_NODENAME"),
+    read("SLURMD_TRES_BIND"),
     read("SLURM_CPUS_PER_TASK"),
     read("SLURM_CPU_BIND_VERBOSE"),
     read("SLURM_DISTRIBUTION"),

@@ -198,7 +198,7 @@ fn nearer_of(
 }
 
 fn moves_tasks(step: &Step, words: Request) -> bool {
-    words.cpus && obstacle_to_cpus(step, words).is_none()
+    words.cpus && obstacle_to_cpus(step).is_none()
 }
 
 /// A node's only task may be a launcher, and keeps its CPUs, unless it has only one GPU.
@@ -210,15 +210,12 @@ pub(crate) fn moves_lone_task(step: &Step, words: Request) -> bool {
 pub(crate) enum CpusStay {
     /// The user listed them, in this form of `--cpu-bind`.
     Listed(&'static str),
-    /// The user asked for no binding, which beats a site's default.
-    Unbound,
     /// It is not known which CPUs the step has.
     Unknown,
 }
 
-pub(crate) fn obstacle_to_cpus(step: &Step, words: Request) -> Option<CpusStay> {
+pub(crate) fn obstacle_to_cpus(step: &Step) -> Option<CpusStay> {
     match step.typed_cpu_bind {
-        Some("none") if words.site_default => Some(CpusStay::Unbound),
         Some(form) if form != "none" => Some(CpusStay::Listed(form)),
         _ if step.allocated_cpus.is_empty() => Some(CpusStay::Unknown),
         _ => None,

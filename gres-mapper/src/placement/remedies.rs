@@ -111,7 +111,6 @@ impl<'a> Remedies<'a> {
     fn placing_words(&self) -> Request {
         let mut words = self.words;
         words.cpus = true;
-        words.site_default = false;
         if words.mode != Mode::ByRank {
             words.mode = Mode::PerTask;
         }

@@ -88,16 +88,32 @@ impl Binding {
     }
 }
 
-/// How one resource is bound, in lower case and without `verbose`; `None` if it is not.
+/// The binding of one resource, in lower case and without `verbose`. Slurm finds it anywhere in the value.
+fn typed_form(tres_bind: &str, resource: &str) -> Option<String> {
+    let (_, rest) = tres_bind.split_once(resource)?;
+    let form = rest.split('+').next()?.to_ascii_lowercase();
+    Some(form.strip_prefix("verbose,").unwrap_or(&form).to_owned())
+}
+
+/// Slurm compares only the first letters.
+fn is_none(form: &str) -> bool {
+    form.starts_with("none")
+}
+
+/// The same as [`typed_form`], but `None` also for the binding `none`.
 fn form(tres_bind: &str, resource: &str) -> Option<String> {
-    let form = tres_bind
-        .split('+')
-        .find_map(|part| part.strip_prefix(resource))?
-        .to_ascii_lowercase();
-    match form.strip_prefix("verbose,").unwrap_or(&form) {
-        "none" => None,
-        form => Some(form.to_owned()),
-    }
+    typed_form(tres_bind, resource).filter(|form| !is_none(form))
+}
+
+/// Whether the task with this environment has `--gpu-bind=none`, or the same for its shards, in any spelling.
+pub(crate) fn is_bound_to_none(env: &Environment) -> bool {
+    let tres_bind = env.get("SLURMD_TRES_BIND").unwrap_or("");
+    // A job with whole GPUs can inherit this variable, so it alone does not decide.
+    let of_shards = env
+        .get("SLURM_SHARDS_ON_NODE")
+        .and_then(|_| typed_form(tres_bind, "gres/shard:"));
+    let form = of_shards.or_else(|| typed_form(tres_bind, "gres/gpu:"));
+    form.is_some_and(|form| is_none(&form))
 }
 
 /// The numbers that a `map_gpu` or `mask_gpu` in `tres_bind` gives each of so many `tasks`.

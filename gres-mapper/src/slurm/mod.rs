@@ -5,14 +5,16 @@ pub mod cpu_bind;
 mod devices;
 mod header;
 mod launch;
+pub mod log;
 mod names;
 mod ranks;
 pub mod release;
 mod said;
 mod step_cpus;
+mod stepd;
 
-pub(crate) use binding::positions_by_binding;
 pub use binding::{Binding, gpus_per_task, listed_gpus};
+pub(crate) use binding::{is_bound_to_none, positions_by_binding};
 pub use devices::step_files;
 pub(crate) use devices::{not_in_container, verify_others_are_closed, verify_own_are_open};
 pub use header::overridden_tasks;
@@ -24,6 +26,6 @@ pub(crate) use ranks::tasks_in_step;
 pub use said::Said;
 pub use step_cpus::SaidOfCpus;
 pub(crate) use step_cpus::{drop_withheld_threads, threads_per_core};
+pub use stepd::Slurmstepd;
 
 pub use crate::model::numbers::MAX_GRES;
-pub use crate::model::request::SiteArgument;

@@ -15,7 +15,9 @@ pub use launch::{Launch, LaunchedTask};
 use crate::placement::Remedies;
 use crate::slurm::{SaidOfCpus, release};
 use crate::stock::{Scene, give_cpus};
-use crate::{CpuSet, Environment, Error, GresSet, Mode, Node, Request, SlurmVersion, Step};
+use crate::{
+    Action, CpuSet, Environment, Error, GresSet, Node, Request, SiteDefault, SlurmVersion, Step,
+};
 
 const MAX_TASKS: usize = 4096;
 
@@ -28,7 +30,7 @@ const MAX_TASKS: usize = 4096;
 /// use gres_mapper::{Srun, examples};
 ///
 /// let srun: Srun = "srun -p gpu -n2 --gpus-per-task=1 ./solver".parse()?;
-/// let srun = srun.site_default("auto,cpus".parse()?).slurm("26.05".parse()?);
+/// let srun = srun.env("SLURM_GPU_REMAP", "auto,cpus").slurm("26.05".parse()?);
 /// let launch = srun.run(&examples::node("dgx-h100").unwrap(), "0,7".parse()?)?;
 /// assert_eq!(launch.stock[1].reachable().to_string(), "7");
 /// assert_eq!(launch.remapped[1].reachable().to_string(), "0,7");
@@ -42,7 +44,7 @@ const MAX_TASKS: usize = 4096;
 pub struct Srun {
     flags: Flags,
     env: Environment,
-    site_default: Option<Request>,
+    site_default: SiteDefault,
     slurm: SlurmVersion,
     has_slurm_source: bool,
     step_cpus: Option<CpuSet>,
@@ -62,7 +64,7 @@ impl From<Flags> for Srun {
         Self {
             flags,
             env: Environment::default(),
-            site_default: None,
+            site_default: SiteDefault::Off,
             slurm: release::USUAL,
             has_slurm_source: false,
             step_cpus: None,
@@ -72,8 +74,10 @@ impl From<Flags> for Srun {
 
 impl Srun {
     /// Sets `default=` in the node's `plugstack.conf`. Without one, a step that does not ask is left alone.
-    pub fn site_default(mut self, words: Request) -> Self {
-        self.site_default = Some(words);
+    ///
+    /// As in the plugin, any mode but `audit` and `off` acts as `repair`, and options have no effect.
+    pub fn site_default(mut self, value: Request) -> Self {
+        self.site_default = SiteDefault::for_value(&value.to_string());
         self
     }
 
@@ -109,10 +113,10 @@ impl Srun {
     /// Launches the step on `node`, where its job has the GPUs of `allocation`.
     pub fn run(&self, node: &Node, allocation: GresSet) -> Result<Launch, Error> {
         let scene = self.scene(node, &allocation)?;
-        let words = self.words()?;
-        let off = Request {
-            mode: Mode::Off,
-            ..Request::default()
+        let action = self.action()?;
+        let words = match action {
+            Action::Map(words) => words,
+            _ => Request::default(),
         };
         let remedies = |words| Remedies::new(node, &scene.step, words);
         let before = remedies(Request::default());
@@ -123,10 +127,10 @@ impl Srun {
             remapped: Vec::new(),
         };
         let tasks = scene
-            .launch(off)?
+            .launch(Action::Leave)?
             .tasks
             .into_iter()
-            .zip(scene.launch(words)?.tasks);
+            .zip(scene.launch(action)?.tasks);
         for ((stock, untouched), (remapped, outcome)) in tasks {
             let bound = match &self.flags.mem_bind {
                 Some(value) => memory::domains(value, node, &stock)?,
@@ -143,20 +147,16 @@ impl Srun {
     }
 
     /// The flag beats the variable, and that beats the site's default.
-    fn words(&self) -> Result<Request, Error> {
-        let default = self
-            .site_default
-            .map(Request::as_site_default)
-            .transpose()?;
+    fn action(&self) -> Result<Action, Error> {
         let exported = self
             .env
             .get(Request::VARIABLE)
             .filter(|words| !words.is_empty());
-        match (self.flags.gpu_remap, exported) {
-            (Some(words), _) => Ok(words),
-            (None, Some(words)) => words.parse(),
-            (None, None) => default.map_or_else(|| "off".parse(), Ok),
-        }
+        let flag = match (self.flags.gpu_remap, exported) {
+            (None, Some(words)) => Some(words.parse()?),
+            (flag, _) => flag,
+        };
+        Ok(Action::choose(flag, self.site_default))
     }
 
     /// The step as Slurm has it on the node.

@@ -4,10 +4,13 @@ use std::cell::{Cell, RefCell};
 use std::sync::atomic::AtomicU32;
 
 use super::{Bound, bind, step_environment};
-use crate::mapping::audit::Entry;
-use crate::mapping::{LocalStep, Outcome, SharedWords, Slurmstepd, Wanted, before_launch};
-use crate::slurm::{Launch, Said, SaidOfCpus, SrunOptions, release};
-use crate::{DeviceFile, Error, ErrorKind, GresSet, Locality, Mode, Node, Request, Step, Task};
+use crate::default::DefaultStep;
+use crate::mapping::{HintCounter, LocalStep, NodeSource, Outcome, Start, Wanted, before_launch};
+use crate::slurm::log::Entry;
+use crate::slurm::{Launch, Said, SaidOfCpus, Slurmstepd, SrunOptions, release};
+use crate::{
+    Action, DeviceFile, Error, ErrorKind, GresSet, Locality, Node, SharedMemory, Step, Task,
+};
 
 /// A step as Slurm has it on one node, and what may go wrong there.
 #[derive(Clone)]
@@ -60,8 +63,8 @@ impl<'a> Scene<'a> {
         }
     }
 
-    /// Launches the step with the plugin, which has these `words`.
-    pub fn launch(&self, words: Request) -> Result<Launched, Error> {
+    /// Launches the step with the plugin, which has chosen this `action`.
+    pub fn launch(&self, action: Action) -> Result<Launched, Error> {
         let mut step = self.step.clone();
         step.env.apply(&before_launch(&step.env));
         let launch = self
@@ -78,7 +81,20 @@ impl<'a> Scene<'a> {
             last_allowed: RefCell::new(step.gpus.clone()),
             is_lifted: Cell::new(false),
         };
-        let mut local = (words.mode != Mode::Off).then(|| LocalStep::begin(words, &said, &stepd));
+        let mut launched = Launched::default();
+        let (mut local, mut by_default, mut hints) = (None, None, None);
+        match action {
+            Action::Leave => {}
+            Action::Correct => by_default = DefaultStep::begin(&said, false, &stepd),
+            Action::Audit => {
+                by_default = DefaultStep::begin(&said, true, &stepd);
+                match HintCounter::begin(&said, &stepd) {
+                    Ok(counter) => hints = counter,
+                    Err(error) => launched.log.push(Entry::Unmapped(error)),
+                }
+            }
+            Action::Map(words) => local = Some(LocalStep::begin(words, &said, &stepd)),
+        }
         let mut tasks = Vec::new();
         for Bound { mut task, allowed } in bound {
             stepd.last_allowed.replace(allowed);
@@ -93,7 +109,6 @@ impl<'a> Scene<'a> {
             tasks.push(task);
         }
 
-        let mut launched = Launched::default();
         for mut task in tasks {
             task.env
                 .set("SLURM_PROCID", Some(&self.ranks[task.rank].to_string()));
@@ -104,7 +119,18 @@ impl<'a> Scene<'a> {
             if !(self.meddle)(&mut task) {
                 continue;
             }
-            let mut outcome = Outcome::Start(Default::default());
+            let mut start = Start::default();
+            if let Some(step) = &by_default {
+                let log = step.start_task(task.rank, &task.env, &stepd, |changes| {
+                    start.changes = changes.to_vec();
+                    Ok(())
+                });
+                launched.log.extend(log);
+            }
+            launched
+                .log
+                .extend(hints.as_ref().and_then(|hints| hints.start_task(&task)));
+            let mut outcome = Outcome::Start(start);
             if let Some(local) = &local {
                 let decision = local.start_task(&task);
                 launched.log.extend(decision.log);
@@ -118,7 +144,10 @@ impl<'a> Scene<'a> {
             }
             launched.tasks.push((task, outcome));
         }
-        launched.log.extend(local.iter().flat_map(LocalStep::end));
+        launched
+            .log
+            .extend(by_default.and_then(|step| step.report()));
+        launched.log.extend(hints.and_then(|hints| hints.report()));
         Ok(launched)
     }
 
@@ -150,6 +179,41 @@ struct Model<'a> {
 }
 
 impl Slurmstepd for Model<'_> {
+    fn device_list(&self) -> Option<Node> {
+        self.scene.is_checked.then(|| Node {
+            gres: self.scene.node.gres.clone(),
+            constrained: self.scene.node.constrained,
+            ..Node::default()
+        })
+    }
+
+    fn last_allowed(&self) -> Option<GresSet> {
+        let has_filters = self.scene.node.constrained && self.scene.jobs_filter.is_none();
+        let allowed = if has_filters {
+            self.last_allowed.borrow().clone()
+        } else {
+            GresSet::default()
+        };
+        self.scene.is_checked.then_some(allowed)
+    }
+
+    fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
+        node.open_with(
+            self.scene
+                .jobs_filter
+                .as_ref()
+                .unwrap_or(&self.scene.step.gpus),
+        )
+    }
+
+    fn share(&self, count: usize) -> Option<SharedMemory> {
+        Some(Box::new(
+            (0..count).map(|_| AtomicU32::new(0)).collect::<Vec<_>>(),
+        ))
+    }
+}
+
+impl NodeSource for Model<'_> {
     /// It gives no more than the real one would, so that a mapping which needs more goes wrong here too.
     fn read_node(&self, _: &Step, wanted: Wanted) -> Result<Node, Error> {
         if !self.scene.is_readable {
@@ -169,15 +233,6 @@ impl Slurmstepd for Model<'_> {
         Ok(node)
     }
 
-    fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
-        node.open_with(
-            self.scene
-                .jobs_filter
-                .as_ref()
-                .unwrap_or(&self.scene.step.gpus),
-        )
-    }
-
     fn read_cpus(&self, node: &mut Node, _: Wanted) -> SaidOfCpus {
         node.cores = self.scene.node.cores.clone();
         if self.scene.is_checked {
@@ -187,24 +242,8 @@ impl Slurmstepd for Model<'_> {
         }
     }
 
-    fn last_allowed(&self) -> Option<GresSet> {
-        let has_filters = self.scene.node.constrained && self.scene.jobs_filter.is_none();
-        let allowed = if has_filters {
-            self.last_allowed.borrow().clone()
-        } else {
-            GresSet::default()
-        };
-        self.scene.is_checked.then_some(allowed)
-    }
-
     fn lift_binding(&self) -> bool {
         self.is_lifted.set(self.scene.is_checked);
         self.scene.is_checked
-    }
-
-    fn share(&self, count: usize) -> Option<SharedWords> {
-        Some(Box::new(
-            (0..count).map(|_| AtomicU32::new(0)).collect::<Vec<_>>(),
-        ))
     }
 }

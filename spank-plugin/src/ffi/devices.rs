@@ -2,12 +2,14 @@
 //!
 //! [`SlurmDevices::lift`] is the plugin's only write into Slurm's memory on a node.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
 use gres_mapper::slurm::MAX_GRES;
 
+use super::headers::IS_CHECKED;
 use super::private::{items, symbol};
+use super::system::{library_names, symbol_in_library};
 
 /// Linux gives character devices majors below 512.
 const NO_SUCH_MAJOR: u32 = 0xfff;
@@ -32,18 +34,20 @@ pub(crate) struct SlurmDevices {
 
 impl SlurmDevices {
     pub fn find() -> Option<Self> {
-        let plugin = loaded_gpu_plugin()?;
+        if !IS_CHECKED {
+            return None;
+        }
+        let names = library_names();
+        let plugin = names
+            .iter()
+            .find(|name| name.to_bytes().ends_with(b"/gres_gpu.so"))?;
+        let list = symbol_in_library(plugin, c"gres_p_get_devices")?;
         // SAFETY: the types are those of src/plugins/gres/gpu/gres_gpu.c and src/interfaces/gres.h.
         unsafe {
-            let list = symbol::<unsafe extern "C" fn() -> *mut c_void>(
-                plugin.as_ptr(),
-                c"gres_p_get_devices",
-            );
-            // Slurm's own handle keeps the library loaded.
-            libc::dlclose(plugin.as_ptr());
+            let list: unsafe extern "C" fn() -> *mut c_void = std::mem::transmute(list);
             let constrains: unsafe extern "C" fn() -> bool =
                 symbol(libc::RTLD_DEFAULT, c"gres_use_local_device_index")?;
-            let devices = match NonNull::new(list?()) {
+            let devices = match NonNull::new(list()) {
                 Some(list) => items(list)?,
                 None => Vec::new(),
             };
@@ -73,34 +77,5 @@ impl SlurmDevices {
                 device.major = NO_SUCH_MAJOR;
             }
         }
-    }
-}
-
-/// A handle to the `gres_gpu.so` that Slurm has already loaded. It never loads anything.
-fn loaded_gpu_plugin() -> Option<NonNull<c_void>> {
-    unsafe extern "C" fn find(
-        library: *mut libc::dl_phdr_info,
-        _: usize,
-        found: *mut c_void,
-    ) -> c_int {
-        // SAFETY: libc passes a library with a C string for a name, and `found` is `path` below.
-        unsafe {
-            let is_it = CStr::from_ptr((*library).dlpi_name)
-                .to_bytes()
-                .ends_with(b"/gres_gpu.so");
-            if is_it {
-                *found.cast() = (*library).dlpi_name;
-            }
-            is_it.into()
-        }
-    }
-
-    let mut path: *const c_char = std::ptr::null();
-    // SAFETY: `find` fits the callback, and the name lives while the library stays loaded.
-    unsafe {
-        let is_loaded = libc::dl_iterate_phdr(Some(find), (&raw mut path).cast()) != 0;
-        is_loaded
-            .then(|| libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD))
-            .and_then(NonNull::new)
     }
 }

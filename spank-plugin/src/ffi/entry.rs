@@ -11,8 +11,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use slurm_spank::spank_sys::{spank_option, spank_option_register, spank_t};
 use slurm_spank::{Context, LogLevel, OptionCache, init_spank_handle, spank_log};
 
-use super::{CommandEnvironment, Layout};
-use crate::Hook;
+use super::{CommandEnvironment, Layout, duplicates};
+use crate::config::Config;
+use crate::{Hook, Place};
 
 #[unsafe(no_mangle)]
 static plugin_name: [u8; 10] = *b"gpu-remap\0";
@@ -50,44 +51,79 @@ hooks! {
 /// # Safety
 /// `spank` must be the handle for this call, and `arguments` must point at `count` C strings.
 unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *const c_char) {
+    let mut unused = OptionCache::default();
+    let handle = init_spank_handle(spank, count, arguments, &mut unused);
+    let Ok(context) = handle.context() else {
+        return;
+    };
+    if duplicates::is_for_a_later_line(hook) {
+        if (hook, context) == (Hook::InitPostOpt, Context::Remote) {
+            let message = "gpu-remap: plugstack.conf loads the plugin twice, and only the first line counts; remove the other";
+            spank_log(LogLevel::Error, message);
+        }
+        return;
+    }
     if hook == Hook::Init {
-        let _ = log::set_logger(&SlurmLog);
-        log::set_max_level(log::LevelFilter::Error);
-        // The default hook writes to stderr, which in slurmstepd leads nowhere.
-        std::panic::set_hook(Box::new(|panic| {
-            spank_log(LogLevel::Info, &format!("gpu-remap: {panic}"))
-        }));
-        let mut option = spank_option {
+        // SAFETY: the caller vouches for the handle.
+        unsafe { register(spank) };
+    }
+    // SAFETY: the caller vouches for `count` C strings.
+    let texts = (0..count).map(|at| unsafe { text(*arguments.offset(at as isize)) });
+    let config = Config::new(&texts.collect::<Vec<_>>());
+
+    let place = || match context {
+        Context::Local | Context::Allocator => {
+            // SAFETY: only `init` and `init_post_opt` ask. The command is then parsing its options, and sets variables itself.
+            Place::Command(context, unsafe { CommandEnvironment::new() })
+        }
+        _ => Place::Slurmstepd,
+    };
+    // SAFETY: only `local_user_init` asks, and there the handle is srun's.
+    let layout = || unsafe { Layout::behind(spank.cast()) };
+    let run = || {
+        #[cfg(feature = "fault-injection")]
+        config.panic_if_told(&format!("{context:?}{hook:?}"));
+        match hook {
+            Hook::Init => crate::init(&handle, place()),
+            Hook::InitPostOpt => crate::init_post_opt(&handle, &config, place()),
+            Hook::LocalUserInit => crate::local_user_init(&handle, &config, &layout),
+            Hook::UserInit => crate::user_init(&handle, &config),
+            Hook::TaskPostFork => crate::task_post_fork(&handle, &config),
+            Hook::TaskInit => crate::task_init(&handle, &config),
+            Hook::Exit => crate::exit(&handle),
+        }
+    };
+    // slurmd and the prolog load the plugin too. It has nothing to do there.
+    let has_work = matches!(
+        context,
+        Context::Local | Context::Allocator | Context::Remote
+    );
+    if has_work && catch_unwind(AssertUnwindSafe(run)).is_err() {
+        crate::recover(hook, &handle, &config);
+    }
+}
+
+/// Sets up logging, and registers `--gpu-remap`.
+///
+/// # Safety
+/// `spank` must be the handle for `init`.
+unsafe fn register(spank: spank_t) {
+    let _ = log::set_logger(&SlurmLog);
+    log::set_max_level(log::LevelFilter::Error);
+    // The default hook writes to stderr, which in slurmstepd leads nowhere.
+    std::panic::set_hook(Box::new(|panic| {
+        spank_log(LogLevel::Info, &format!("gpu-remap: {panic}"))
+    }));
+    let mut option = spank_option {
             name: c"gpu-remap".as_ptr(),
             arginfo: c"WORDS".as_ptr(),
-            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), auto (per-task if the step binds GPUs, else by-rank), off, audit (only logs what repair would change). Options: cpus (also the nearest CPUs), nic (the nearest network cards), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), mps (with per-task: an MPS daemon for each shared GPU), local-rank, uuid, verbose, strict.".as_ptr(),
+            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), auto (per-task if the step binds GPUs, else by-rank), off, audit (only logs what a site's default=repair would change). Options: cpus (also the nearest CPUs), nic (the nearest network cards), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), mps (with per-task: an MPS daemon for each shared GPU), local-rank, uuid, verbose, strict.".as_ptr(),
             has_arg: 2,
             val: 0,
             cb: Some(on_option),
         };
-        // SAFETY: the handle is live, and Slurm copies the option, whose strings are static.
-        unsafe { spank_option_register(spank, &mut option) };
-    }
-    // SAFETY: the caller vouches for `count` C strings.
-    let texts: Vec<String> = (0..count)
-        .map(|at| unsafe { text(*arguments.offset(at as isize)) })
-        .collect();
-    let mut unused = OptionCache::default();
-    let handle = init_spank_handle(spank, count, arguments, &mut unused);
-    let is_parsing = matches!(hook, Hook::Init | Hook::InitPostOpt)
-        && matches!(handle.context(), Ok(Context::Local | Context::Allocator));
-    // SAFETY: the command is parsing its options, and sets variables at this point itself.
-    let command_env = is_parsing.then(|| unsafe { CommandEnvironment::new() });
-    // SAFETY: the handle is live, and in that hook it is srun's.
-    let layout =
-        || (hook == Hook::LocalUserInit).then(|| unsafe { Layout::behind(spank.cast()) })?;
-    if catch_unwind(AssertUnwindSafe(|| {
-        crate::dispatch(hook, &handle, &texts, command_env.as_ref(), &layout)
-    }))
-    .is_err()
-    {
-        crate::recover(hook, &handle, &texts);
-    }
+    // SAFETY: the handle is live, and Slurm copies the option, whose strings are static.
+    unsafe { spank_option_register(spank, &mut option) };
 }
 
 unsafe extern "C" fn on_option(_: c_int, words: *const c_char, remote: c_int) -> c_int {

@@ -1,6 +1,7 @@
 //! All the plugin's `unsafe` code: what Slurm calls, what we call in Slurm, and a few system calls.
 
 mod devices;
+mod duplicates;
 mod entry;
 mod layout;
 mod private;

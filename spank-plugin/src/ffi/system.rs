@@ -1,6 +1,8 @@
 //! The system calls that Rust's library lacks.
 
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::path::PathBuf;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
 /// Zeroed words that stay shared across `fork`, for as long as the process lives.
@@ -28,6 +30,41 @@ pub(crate) fn own_path() -> Option<PathBuf> {
         let mut found: libc::Dl_info = std::mem::zeroed();
         let is_found = libc::dladdr(own_path as *const libc::c_void, &mut found) != 0;
         is_found.then(|| super::entry::text(found.dli_fname).into())
+    }
+}
+
+/// The paths of the libraries in this process, in the order in which they were loaded.
+pub(super) fn library_names() -> Vec<CString> {
+    unsafe extern "C" fn add(
+        library: *mut libc::dl_phdr_info,
+        _: usize,
+        names: *mut c_void,
+    ) -> c_int {
+        // SAFETY: libc passes a library with a C string for a name, and `names` is the vector below.
+        unsafe {
+            let name = CStr::from_ptr((*library).dlpi_name);
+            (*names.cast::<Vec<CString>>()).push(name.to_owned());
+        }
+        0
+    }
+
+    let mut names: Vec<CString> = Vec::new();
+    // SAFETY: `add` fits the callback.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut names).cast()) };
+    names
+}
+
+/// The address of a symbol in a library that Slurm has already loaded. This never loads a library.
+pub(super) fn symbol_in_library(library: &CStr, name: &CStr) -> Option<NonNull<c_void>> {
+    // SAFETY: both are C strings. Slurm's own handle keeps the library loaded after ours is closed.
+    unsafe {
+        let handle = NonNull::new(libc::dlopen(
+            library.as_ptr(),
+            libc::RTLD_LAZY | libc::RTLD_NOLOAD,
+        ))?;
+        let address = libc::dlsym(handle.as_ptr(), name.as_ptr());
+        libc::dlclose(handle.as_ptr());
+        NonNull::new(address)
     }
 }
 

@@ -2,9 +2,9 @@
 
 use std::cell::OnceCell;
 
-use gres_mapper::mapping::{SharedWords, Slurmstepd, Wanted};
-use gres_mapper::slurm::SaidOfCpus;
-use gres_mapper::{DeviceFile, Error, Gres, GresIndex, GresSet, Node, Step};
+use gres_mapper::mapping::{NodeSource, Wanted};
+use gres_mapper::slurm::{SaidOfCpus, Slurmstepd};
+use gres_mapper::{DeviceFile, Error, Gres, GresIndex, GresSet, Node, SharedMemory, Step};
 use node_probe::Probe;
 use slurm_spank::SpankHandle;
 
@@ -13,7 +13,7 @@ use crate::ffi::{self, SlurmDevices};
 
 pub(super) struct Facts<'a> {
     spank: &'a SpankHandle<'a>,
-    config: &'a Config<'a>,
+    config: &'a Config,
     probe: Probe,
     devices: OnceCell<Option<SlurmDevices>>,
 }
@@ -39,18 +39,9 @@ impl<'a> Facts<'a> {
         self.devices.get_or_init(find).as_ref()
     }
 
-    fn node_from_own_list(&self, devices: &SlurmDevices, step: &Step) -> Result<Node, Error> {
-        let mut node = Node::default();
-        node.constrained = devices.constrained;
-        for device in devices.read() {
-            let index = device.index as usize;
-            node.gres
-                .resize(node.gres.len().max(index + 1), Gres::new(Vec::new()));
-            let file = self.probe.device_with_number(device.major, device.minor);
-            node.gres[index].files.extend(file);
-        }
+    fn with_gpus(&self, mut node: Node, step: &Step) -> Result<Node, Error> {
         // Under cgroup v2 this process can open all the job's GPUs. As a rule the tasks will not.
-        let has_step_filter = devices.read().any(|device| device.allowed != 0);
+        let has_step_filter = self.last_allowed().is_some_and(|gpus| !gpus.is_empty());
         let for_tasks = node.open_with(&step.gpus);
         let is_managed = |file: DeviceFile| node.gres.iter().any(|gres| gres.files.contains(&file));
         let is_wanted = |file| !has_step_filter || for_tasks.contains(&file) || !is_managed(file);
@@ -64,24 +55,61 @@ impl<'a> Facts<'a> {
         // This is slurmstepd's own environment, not the job's.
         let slurm_conf = probe.slurm_conf(std::env::var("SLURM_CONF").ok().as_deref())?;
         let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
-        let files = probe.slurm_files(&slurm_conf, self.config.gres_conf, &name, &gpus)?;
+        let files = probe.slurm_files(
+            &slurm_conf,
+            self.config.site.gres_conf.as_deref(),
+            &name,
+            &gpus,
+        )?;
         Ok(probe.configured(gpus, &files))
     }
 }
 
 impl Slurmstepd for Facts<'_> {
-    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
-        self.config.check_flag()?;
-        let mut node = match self.devices() {
-            Some(devices) => self.node_from_own_list(devices, step)?,
-            None => self.node_from_files()?,
+    fn device_list(&self) -> Option<Node> {
+        let devices = self.devices()?;
+        let mut node = Node::default();
+        node.constrained = devices.constrained;
+        for device in devices.read() {
+            let index = device.index as usize;
+            node.gres
+                .resize(node.gres.len().max(index + 1), Gres::new(Vec::new()));
+            let file = self.probe.device_with_number(device.major, device.minor);
+            node.gres[index].files.extend(file);
+        }
+        Some(node)
+    }
+
+    fn last_allowed(&self) -> Option<GresSet> {
+        let devices = self.devices()?;
+        // MIG instances share their card's file, so a GPU counts only with all its files.
+        let is_allowed = |index: &i32| {
+            devices
+                .read()
+                .all(|device| device.index != *index || device.allowed != 0)
         };
-        self.probe.add_wanted(&mut node, wanted);
-        Ok(node)
+        let indices = devices.read().map(|device| device.index).filter(is_allowed);
+        Some(indices.map(|index| GresIndex(index as u32)).collect())
     }
 
     fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
         self.probe.open_files(node)
+    }
+
+    fn share(&self, count: usize) -> Option<SharedMemory> {
+        Some(Box::new(ffi::shared_words(count)?))
+    }
+}
+
+impl NodeSource for Facts<'_> {
+    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
+        self.config.check_flag()?;
+        let mut node = match self.device_list() {
+            Some(node) => self.with_gpus(node, step)?,
+            None => self.node_from_files()?,
+        };
+        self.probe.add_wanted(&mut node, wanted);
+        Ok(node)
     }
 
     fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus {
@@ -111,23 +139,7 @@ impl Slurmstepd for Facts<'_> {
         said
     }
 
-    fn last_allowed(&self) -> Option<GresSet> {
-        let devices = self.devices()?;
-        // MIG instances share their card's file, so a GPU counts only with all its files.
-        let is_allowed = |index: &i32| {
-            devices
-                .read()
-                .all(|device| device.index != *index || device.allowed != 0)
-        };
-        let indices = devices.read().map(|device| device.index).filter(is_allowed);
-        Some(indices.map(|index| GresIndex(index as u32)).collect())
-    }
-
     fn lift_binding(&self) -> bool {
         self.devices().map(SlurmDevices::lift).is_some()
-    }
-
-    fn share(&self, count: usize) -> Option<SharedWords> {
-        Some(Box::new(ffi::shared_words(count)?))
     }
 }

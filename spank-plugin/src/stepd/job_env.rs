@@ -16,6 +16,15 @@ pub(super) fn read(spank: &SpankHandle) -> Environment {
     pairs.collect()
 }
 
+/// Only the variables with these names, which is quicker.
+pub(super) fn read_only(spank: &SpankHandle, names: &[&str]) -> Environment {
+    let value = |name: &str| Some(spank.getenv_os(name).ok()??.to_string_lossy().into_owned());
+    names
+        .iter()
+        .filter_map(|name| Some((*name, value(name)?)))
+        .collect()
+}
+
 /// Makes all the changes to the environment `before`, or none.
 pub(super) fn apply(
     spank: &SpankHandle,

@@ -2,12 +2,15 @@
 //! They have the level `info`: the log takes that by default, and the user's stderr does not.
 
 use gres_mapper::GresIndex;
-use gres_mapper::mapping::audit::{Entry, Subject};
+use gres_mapper::slurm::log::{Entry, Subject};
 use slurm_spank::{LogLevel, SpankHandle, spank_log};
 
 use crate::ffi::headers;
 
 pub(super) fn write(spank: &SpankHandle, gpus: &[GresIndex], entries: &[Entry]) {
+    if entries.is_empty() {
+        return;
+    }
     let subject = Subject {
         job: spank.job_id().unwrap_or_default(),
         step: match spank.job_stepid().unwrap_or_default() {

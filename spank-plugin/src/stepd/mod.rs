@@ -1,26 +1,53 @@
-//! In `slurmstepd` and the tasks that it forks: one file for each hook, and what they hand to each other.
+//! In `slurmstepd` and the tasks that it forks. This file has what every step does, on either path.
 
-pub(crate) mod exit;
+pub(crate) mod default;
 mod facts;
+pub(crate) mod flag;
 mod job_env;
 mod log;
-pub(crate) mod task_init;
-pub(crate) mod task_post_fork;
-pub(crate) mod user_init;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::OnceLock;
 
-use gres_mapper::mapping::LocalStep;
-use gres_mapper::{Error, ErrorKind};
+use gres_mapper::mapping::{Record, UNDO_NOTES, after_launch};
+use gres_mapper::slurm::{Launch, Said};
+use slurm_spank::SpankHandle;
 
-/// What `user_init` has begun.
-static LOCAL_STEP: Mutex<Option<LocalStep>> = Mutex::new(None);
+use crate::config::Config;
+use crate::ffi::headers;
 
-fn local_step() -> MutexGuard<'static, Option<LocalStep>> {
-    LOCAL_STEP.lock().unwrap_or_else(PoisonError::into_inner)
+static LAUNCH: OnceLock<Launch> = OnceLock::new();
+
+/// In `init`, since Slurm then removes the variable.
+pub(crate) fn keep_launch(spank: &SpankHandle) {
+    let text = spank.getenv(Launch::VARIABLE).ok().flatten();
+    if let Some(launch) = text.as_deref().and_then(Launch::parse) {
+        let _ = LAUNCH.set(launch);
+    }
 }
 
-fn internal_error() -> Error {
-    let message = "the plugin had an internal error; please report it, with this node's slurmd log";
-    Error::new(ErrorKind::Internal, message)
+/// For a step that came from a mapped task by a command without the plugin, or from a `srun` with another default.
+pub(crate) fn remove_leftovers(spank: &SpankHandle) {
+    let is_set = |name: &str| matches!(spank.getenv_os(name), Ok(Some(_)));
+    if is_set(Record::VARIABLE) || is_set(UNDO_NOTES) {
+        let env = job_env::read(spank);
+        let _ = job_env::apply(spank, &env, &after_launch(&env));
+    }
+    let _ = spank.unsetenv(Launch::EXPECTED);
+}
+
+/// What Slurm and `srun` say of the step. In `user_init`, the GPU variables are still the step's, and right.
+fn said(spank: &SpankHandle, config: &Config) -> Said {
+    let id = spank.job_stepid().unwrap_or_default();
+    Said {
+        is_job: [headers::SLURM_BATCH_SCRIPT, headers::SLURM_INTERACTIVE_STEP].contains(&id),
+        tasks: spank.job_local_task_count().unwrap_or_default() as usize,
+        version: spank
+            .slurm_version()
+            .ok()
+            .and_then(|text| text.parse().ok()),
+        is_unchecked: config.public_only,
+        launch: LAUNCH.get().cloned(),
+        env: job_env::read(spank),
+        ..Said::default()
+    }
 }

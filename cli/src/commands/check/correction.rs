@@ -1,10 +1,11 @@
 //! Lines for `gres.conf` that put this node right, and leave every other node as it is.
 
-use gres_mapper::{Error, ErrorKind, Vendor};
+use gres_mapper::{Error, ErrorKind};
 use node_probe::SlurmFiles;
 use slurm_conf::{Source, overlap, without};
 
 use super::gres::Entry;
+use super::variables::flag_for;
 
 pub(super) struct Correction {
     /// The file and number of each line to remove.
@@ -93,12 +94,7 @@ fn settings(
     stops_detection: bool,
 ) -> Vec<(&'static str, String)> {
     // Detection sets only the vendor's own variable, and without it Slurm sets all.
-    let detected_flags = match entry.gpu.vendor {
-        _ if !stops_detection => None,
-        Vendor::Amd => Some("amd_gpu_env"),
-        Vendor::Intel => Some("intel_gpu_env"),
-        _ => Some("nvidia_gpu_env"),
-    };
+    let detected_flags = stops_detection.then(|| flag_for(entry.gpu.vendor));
     let file_key = if entry.files.len() > 1 {
         "MultipleFiles"
     } else {

@@ -46,10 +46,10 @@ pub(super) fn check(probe: &Probe, node: &Node, files: &SlurmFiles, report: &mut
 
 /// `elsewhere` are the devices of the host's other Slurm nodes.
 pub(super) fn check_unmanaged(
+    probe: &Probe,
     node: &Node,
     files: &SlurmFiles,
     elsewhere: &[DeviceFile],
-    maps_by_default: bool,
     report: &mut Report,
 ) {
     let managed: Vec<&Gpu> = node
@@ -65,7 +65,12 @@ pub(super) fn check_unmanaged(
             .any(|gres| gres.files.contains(&gpu.file()));
         (is_of_their_vendor || node.gres.is_empty()) && !is_listed
     };
-    let unlisted = node.gpus.iter().filter(is_unlisted);
+    let denied = denied_as_other_resources(probe, node, files);
+    let unlisted = node
+        .gpus
+        .iter()
+        .filter(is_unlisted)
+        .filter(|gpu| !denied.contains(&gpu.file()));
     let (theirs, unmanaged): (Vec<&Gpu>, _) =
         unlisted.partition(|gpu| elsewhere.contains(&gpu.file()));
     let named = |gpus: &[&Gpu]| {
@@ -74,11 +79,11 @@ pub(super) fn check_unmanaged(
             .map(|gpu| format!("{} ({})", gpu.file(), gpu.pci));
         names.collect::<Vec<_>>().join(", ")
     };
-    let is_repaired = maps_by_default && node.constrained;
-    if !theirs.is_empty() && !is_repaired {
+    if !theirs.is_empty() {
         report.notes.push(format!(
-            "another Slurm node on this host has {}. Jobs here can open those too, so set default=repair in plugstack.conf",
-            named(&theirs)
+            "another Slurm node on this host has {}, and jobs here can open those too; {}",
+            named(&theirs),
+            how_to_deny(node, files, &theirs)
         ));
     }
     if unmanaged.is_empty() {
@@ -93,27 +98,44 @@ pub(super) fn check_unmanaged(
             ),
             format!("add Gres={gres} to that line, with GresTypes=gpu"),
         ),
-        None if is_repaired => {
-            let note = format!(
-                "Slurm does not manage {}, and the site's default keeps it out of jobs' lists",
-                named(&unmanaged)
-            );
-            return report.notes.push(note);
-        }
         None => Finding::new(
             "unmanaged-device",
             format!(
                 "Slurm does not manage {}, so jobs can open it and it shifts their ordinals",
                 named(&unmanaged)
             ),
-            if node.constrained {
-                "add it to gres.conf and to Gres= in slurm.conf, or set default=repair in plugstack.conf"
-            } else {
-                "add it to gres.conf and to Gres= in slurm.conf; or turn ConstrainDevices on, and set default=repair in plugstack.conf"
-            },
+            format!(
+                "if it is for jobs, add it to gres.conf and to Gres= in slurm.conf. If not, {}",
+                how_to_deny(node, files, &unmanaged)
+            ),
         ),
     };
     report.findings.push(finding);
+}
+
+/// The GPUs that `gres.conf` lists under another name. The device cgroup denies them to a job that does not ask.
+fn denied_as_other_resources(probe: &Probe, node: &Node, files: &SlurmFiles) -> Vec<DeviceFile> {
+    let lines = files.gres.other_resources.iter();
+    let in_force =
+        lines.filter(|line| node.constrained && files.slurm.resources.contains(&line.name));
+    let paths = in_force.flat_map(|line| &line.files);
+    paths.filter_map(|path| probe.device_file(path)).collect()
+}
+
+/// With `Flags=explicit`, not even a job with `--exclusive` gets them.
+fn how_to_deny(node: &Node, files: &SlurmFiles, gpus: &[&Gpu]) -> String {
+    format!(
+        "keep jobs away: add the line 'NodeName={} Name=display File={} Flags=explicit' to gres.conf, and in slurm.conf \
+         add display to GresTypes= and display:{} to the node's Gres={}",
+        files.node,
+        listed(gpus.iter().map(|gpu| gpu.file())),
+        gpus.len(),
+        if node.constrained {
+            ""
+        } else {
+            ". This needs ConstrainDevices=yes in cgroup.conf"
+        }
+    )
 }
 
 /// The value for `Gres=`, where `gres.conf` lists GPUs or would detect so many, and `slurm.conf` counts none.

@@ -8,22 +8,46 @@ mod nvml;
 mod plugstack;
 mod refusals;
 mod sockets;
+mod variables;
 
 use clap::Args;
-use gres_mapper::{DeviceFile, Error, Mode, Node};
+use clap::builder::PossibleValuesParser;
+use gres_mapper::{DeviceFile, Error, Node, SiteDefault};
 use node_probe::{Probe, SlurmFiles};
 use serde::Serialize;
 use slurm_conf::{Logging, nodes_on_its_host};
 
 use crate::machine::{self, Files, NO_GPU};
 use crate::output::finding::Finding;
-use crate::output::{Page, Tone, counted, print_json};
+use crate::output::{Page, Tone, counted, print_json, warn};
 use crate::verdict::{Failure, Verdict};
+
+/// The name of every finding, for `--ignore`.
+const FINDINGS: [&str; 16] = [
+    "audit-log",
+    "file-refused",
+    "gres-cores",
+    "gres-flags",
+    "gres-order",
+    "gres-refused",
+    "missing-device",
+    "nvml",
+    "plugin-order",
+    "plugin-unchecked",
+    "plugin-version",
+    "plugstack",
+    "unconstrained",
+    "unmanaged-device",
+    "unmappable",
+    "unreadable",
+];
 
 #[derive(Default, Serialize)]
 struct Report {
     /// The node's name in Slurm's files.
     node: String,
+    /// The default in force: `repair`, `audit` or `off`. `None` if the plugin is not loaded.
+    default: Option<String>,
     findings: Vec<Finding>,
     /// What an administrator would want to know, and is no fault.
     notes: Vec<String>,
@@ -37,17 +61,26 @@ struct Report {
 pub struct Check {
     #[command(flatten)]
     pub files: Files,
+    /// Leave these findings out of the exit status, for a node's health check
+    #[arg(long, value_name = "FINDING,...", value_delimiter = ',', value_parser = PossibleValuesParser::new(FINDINGS))]
+    pub ignore: Vec<String>,
     /// Print JSON
     #[arg(long)]
     pub json: bool,
 }
 
 pub fn run(options: &Check, probe: &Probe) -> Verdict {
+    let is_ignored = |name: &str| options.ignore.iter().any(|ignored| ignored == name);
+    let passes = |report: &Report| {
+        report
+            .findings
+            .iter()
+            .all(|finding| is_ignored(&finding.check))
+    };
     let report = match examine(options, probe) {
         Ok((report, node)) if !options.json => {
-            return page(&report, &node)
-                .print()
-                .map(|()| report.findings.is_empty());
+            page(&report, &node, &options.ignore).print()?;
+            return Ok(passes(&report));
         }
         Ok((report, _)) => report,
         Err(Failure::Found(cause)) if options.json => {
@@ -64,10 +97,14 @@ pub fn run(options: &Check, probe: &Probe) -> Verdict {
                 ..Report::default()
             }
         }
+        Err(Failure::Found(cause)) if is_ignored("unreadable") => {
+            warn(&cause);
+            return Ok(true);
+        }
         Err(failure) => return Err(failure),
     };
     print_json(&report, false)?;
-    Ok(report.findings.is_empty())
+    Ok(passes(&report))
 }
 
 fn examine(options: &Check, probe: &Probe) -> Result<(Report, Node), Failure> {
@@ -98,8 +135,9 @@ fn examine(options: &Check, probe: &Probe) -> Result<(Report, Node), Failure> {
         let own = node.gres.iter().map(|gres| &gres.files);
         Ok(node.gpus.is_empty() || listed.gres.iter().map(|gres| &gres.files).eq(own))
     };
-    let default = plugstack::check(&files, &agrees, &mut report).map(|default| default.mode);
-    if default == Some(Mode::Audit) {
+    let default = plugstack::check(&files, &agrees, &mut report);
+    report.default = default.map(|default| default.to_string());
+    if default == Some(SiteDefault::Audit) {
         let logging = Logging::read(slurm_conf, &mut probe.loader(slurm_conf))?;
         report.findings.extend(logging::check(&logging));
     }
@@ -112,14 +150,7 @@ fn examine(options: &Check, probe: &Probe) -> Result<(Report, Node), Failure> {
     if !node.gpus.is_empty() {
         let neighbours = nodes_on_its_host(slurm_conf, &files.node, &mut probe.loader(slurm_conf))?;
         let elsewhere = devices_of(probe, &node, &options.files, &neighbours)?;
-        check_gpus(
-            probe,
-            &node,
-            &files,
-            &elsewhere,
-            default.is_some_and(Mode::maps),
-            &mut report,
-        );
+        check_gpus(probe, &node, &files, &elsewhere, &mut report);
     } else if files.slurm.gpu_count() > 0 {
         report.findings.push(Finding::new(
             "missing-device",
@@ -167,7 +198,6 @@ fn check_gpus(
     node: &Node,
     files: &SlurmFiles,
     elsewhere: &[DeviceFile],
-    maps_by_default: bool,
     report: &mut Report,
 ) {
     if files.slurm.gpus.is_none() {
@@ -177,8 +207,9 @@ fn check_gpus(
         ));
     }
     refusals::by_slurmd(files, report);
-    if let Some(finding) =
-        refusals::of_types(files).or_else(|| refusals::of_detection(probe, files))
+    if let Some(finding) = refusals::of_capitals(files)
+        .or_else(|| refusals::of_types(files))
+        .or_else(|| refusals::of_detection(probe, files))
     {
         // Slurm then has no GPU here, and all else would only follow from that.
         report.findings.push(finding);
@@ -190,7 +221,8 @@ fn check_gpus(
         ));
     } else {
         devices::check(probe, node, files, report);
-        devices::check_unmanaged(node, files, elsewhere, maps_by_default, report);
+        devices::check_unmanaged(probe, node, files, elsewhere, report);
+        variables::check(node, report);
         gres::check(probe, node, files, elsewhere, report);
         refusals::by_plugin(node, report);
     }
@@ -198,16 +230,20 @@ fn check_gpus(
     nvml::check(node, report);
 }
 
-fn page(report: &Report, node: &Node) -> Page {
+fn page(report: &Report, node: &Node, ignored: &[String]) -> Page {
     let mut page = Page::new();
-    let place = format!(" ({})", report.node);
     let have_one_cause = |a: &Finding, b: &Finding| a.check == b.check && a.remedy == b.remedy;
     for alike in report.findings.chunk_by(have_one_cause) {
         let mut first = alike[0].clone();
         if alike.len() > 1 {
             first.evidence += &format!(" (and {} more, which --json lists)", alike.len() - 1);
         }
-        first.write(&mut page, &place);
+        let mark = if ignored.contains(&first.check) {
+            ", ignored"
+        } else {
+            ""
+        };
+        first.write(&mut page, &format!(" ({}{mark})", report.node));
     }
     if !report.gres_conf.is_empty() {
         let place = match &report.replaces[..] {
@@ -234,6 +270,12 @@ fn page(report: &Report, node: &Node) -> Page {
         .notes
         .iter()
         .for_each(|note| page.line(Tone::Plain, &format!("note: {note}")));
+    if let Some(default) = &report.default {
+        page.line(
+            Tone::Plain,
+            &format!("default={default} is in force for steps without --gpu-remap"),
+        );
+    }
     if report.findings.is_empty() {
         let checked = match node.gpus[..] {
             [] => format!(

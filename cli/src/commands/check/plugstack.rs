@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use gres_mapper::slurm::SiteArgument;
 use gres_mapper::text::printable;
-use gres_mapper::{Error, Request, SlurmVersion};
+use gres_mapper::{Error, SiteDefault, SiteSettings, SlurmVersion};
 use node_probe::{SlurmFiles, read_text};
 use slurm_conf::{MAX_CONF_BYTES, PlugstackLine, plugstack_lines, rejected_line};
 
@@ -36,12 +35,12 @@ impl Plugin {
 }
 
 /// `agrees` says whether another `gres.conf` lists the GPUs as Slurm's does.
-/// Returns the site's default, if it has one.
+/// Returns the default in force, if the plugin is loaded.
 pub(super) fn check(
     files: &SlurmFiles,
     agrees: &dyn Fn(&str) -> Result<bool, Error>,
     report: &mut Report,
-) -> Option<Request> {
+) -> Option<SiteDefault> {
     let main =
         Path::new(&files.folder).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
     let mut plugins = Vec::new();
@@ -61,7 +60,6 @@ pub(super) fn check(
         }
         return None;
     };
-    let mut default = None;
     let ours = &plugins[at];
     let of_build = version(ours, files);
     // A plugin that was checked against this Slurm takes slurmd's own list of GPUs.
@@ -69,46 +67,30 @@ pub(super) fn check(
         .as_ref()
         .is_some_and(|finding| finding.check == "plugin-unchecked");
     report.findings.extend(of_build);
-    for argument in &ours.arguments {
-        let (fault, remedy) = match SiteArgument::parse(argument) {
-            Err(error) => (
-                format!("the plugin ignores '{}'", printable(argument)),
-                error.to_string(),
-            ),
-            Ok(SiteArgument::GresConf(path))
-                if reads_gres_conf
-                    && Path::new(path) != Path::new(&files.folder).join("gres.conf") =>
-            {
-                let cause = match agrees(path) {
-                    Ok(true) => continue,
-                    Ok(false) => format!(
-                        "{} does not list the GPUs as Slurm's gres.conf does",
-                        printable(path)
-                    ),
-                    Err(error) => error.to_string(),
-                };
-                (
-                    format!("the plugin can map no step: {cause}"),
-                    "remove gres_conf= from that line".to_owned(),
-                )
-            }
-            Ok(SiteArgument::GresConf(_)) => continue,
-            Ok(SiteArgument::Default(request)) => {
-                default = Some(request);
-                continue;
-            }
-        };
-        report.findings.push(Finding::new(
-            "plugstack",
-            format!("{}: {fault}", ours.place),
-            remedy,
-        ));
+    let settings = SiteSettings::parse(&ours.arguments);
+    for wrong in &settings.wrong {
+        let evidence = format!("{}: {}", ours.place, wrong.cause);
+        report
+            .findings
+            .push(Finding::new("plugstack", evidence, wrong.remedy));
+    }
+    let is_another_file =
+        |path: &&str| Path::new(path) != Path::new(&files.folder).join("gres.conf");
+    if let Some(path) = settings.gres_conf.as_deref().filter(is_another_file) {
+        if reads_gres_conf {
+            report
+                .findings
+                .extend(other_gres_conf(ours, path, agrees(path)));
+        }
     }
     if let Some(again) = plugins[at + 1..]
         .iter()
         .find(|plugin| plugin.is_named("gpu_remap"))
     {
-        let evidence = format!("{} and {} both load gpu-remap", ours.place, again.place);
+        let evidence = format!(
+            "{} and {} both load gpu-remap, and only the first line counts",
+            ours.place, again.place
+        );
         report.findings.push(Finding::new(
             "plugstack",
             evidence,
@@ -128,7 +110,25 @@ pub(super) fn check(
             format!("move the line at {} below that of pyxis", ours.place),
         ));
     }
-    default
+    Some(settings.default)
+}
+
+/// For the file in `gres_conf=`, given whether it lists the GPUs as Slurm's own file does.
+fn other_gres_conf(plugin: &Plugin, path: &str, agrees: Result<bool, Error>) -> Option<Finding> {
+    let cause = match agrees {
+        Ok(true) => return None,
+        Ok(false) => format!(
+            "{} does not list the GPUs as Slurm's gres.conf does",
+            printable(path)
+        ),
+        Err(error) => error.to_string(),
+    };
+    let evidence = format!("{}: the plugin can map no step: {cause}", plugin.place);
+    Some(Finding::new(
+        "plugstack",
+        evidence,
+        "remove gres_conf= from that line",
+    ))
 }
 
 pub(super) fn plugin_folders(files: &SlurmFiles) -> impl Iterator<Item = &Path> {
@@ -136,7 +136,7 @@ pub(super) fn plugin_folders(files: &SlurmFiles) -> impl Iterator<Item = &Path> 
     folders.split(':').map(Path::new)
 }
 
-/// A package puts its line among the drop-ins, which Slurm reads only if `main` includes them.
+/// Slurm reads the files in `plugstack.conf.d` only if `main` includes them.
 fn unused_drop_in(main: &Path) -> Option<Finding> {
     let mut plugins = Vec::new();
     for file in glob::glob(DROP_INS).ok()?.flatten() {

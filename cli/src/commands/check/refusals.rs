@@ -40,6 +40,11 @@ pub(super) fn by_slurmd(files: &SlurmFiles, report: &mut Report) {
                 "only some of the node's lines have Type=",
                 "give every line one, or none",
             )
+        } else if !has_file(line) && line.kind.is_none() && line.place != lines[0].place {
+            (
+                "this line duplicates an earlier Name=gpu line, since neither has File= or Type=",
+                "remove the duplicate line",
+            )
         } else if has_multiple && line.gpus[0].len() == 1 {
             ("MultipleFiles= names one file", "use File=")
         } else if flags.len() > 1 && flags[0] == ENV_FLAGS[0] {
@@ -101,6 +106,46 @@ pub(super) fn of_text(
         // This reads any of them, with all that it includes. Two need not exist.
         let _ = constrains_devices(file, &mut load_and_look);
     }
+}
+
+/// Slurm accepts the name of a resource in capitals, but then does not match it with its devices.
+pub(super) fn of_capitals(files: &SlurmFiles) -> Option<Finding> {
+    let has_capitals = |name: &str| {
+        let lower = name.to_ascii_lowercase();
+        name != lower && ["gpu", "shard", "mps"].contains(&lower.as_str())
+    };
+    let gres = &files.gres;
+    // Detection replaces the GPUs' own lines.
+    let of_gpus = gres
+        .lines
+        .iter()
+        .filter(|_| !super::gres::detects(files))
+        .filter_map(|line| {
+            let (_, name) = line
+                .source
+                .settings
+                .iter()
+                .find(|(key, _)| *key == "Name")?;
+            Some((line.place.as_str(), "Name", name))
+        });
+    let of_others = gres
+        .other_resources
+        .iter()
+        .map(|line| (line.place.as_str(), "Name", &line.name));
+    let declared = files
+        .slurm
+        .resources
+        .iter()
+        .map(|name| ("slurm.conf", "Gres", name));
+    let (place, key, name) = of_gpus
+        .chain(of_others)
+        .chain(declared)
+        .find(|(.., name)| has_capitals(name))?;
+    Some(Finding::new(
+        "gres-refused",
+        format!("{place}: {key}={name} has capitals, so Slurm finds no such device on the node"),
+        format!("write {key}={} in small letters", name.to_ascii_lowercase()),
+    ))
 }
 
 /// Without detection, each type in `Gres=` must have lines of that type.

@@ -9,11 +9,13 @@ use clap::builder::PossibleValuesParser;
 use clap::{Args, Parser};
 use gres_mapper::slurm::release;
 use gres_mapper::srun::Flags;
-use gres_mapper::{CpuSet, Error, GresSet, Node, Request, SlurmVersion, Srun, Vendor, examples};
+use gres_mapper::{
+    CpuSet, Error, GresSet, Node, Request, SiteSettings, SlurmVersion, Srun, Vendor, examples,
+};
 use prediction::Prediction;
 
 use super::{WORDS, WORDS_IN_FULL, snapshot};
-use crate::output::{Page, Tone, counted, print_json};
+use crate::output::{Page, Tone, counted, print_json, warn};
 use crate::verdict::{Failure, Verdict};
 
 #[derive(Args)]
@@ -34,7 +36,7 @@ pub struct Explain {
     #[arg(long, value_name = "WORD,...", help = WORDS, long_help = WORDS_IN_FULL)]
     #[arg(default_missing_value = "repair", num_args = 0..=1)]
     pub remap: Option<Request>,
-    /// Take the words of --remap for a site's default= in plugstack.conf
+    /// Predict a site's default= in plugstack.conf, with the value of --remap
     #[arg(long)]
     pub site_default: bool,
     /// The Slurm release [default: the snapshot's, or 24.11]
@@ -77,7 +79,14 @@ pub fn run(options: &Explain) -> Verdict {
     };
 
     let mut srun = Srun::from(flags).slurm(slurm);
+    let mut title = format!("--gpu-remap={words}");
     if options.site_default {
+        let settings = SiteSettings::parse([format!("default={words}")]);
+        settings
+            .wrong
+            .iter()
+            .for_each(|wrong| warn(&wrong.to_string()));
+        title = format!("default={}", settings.default);
         srun = srun.site_default(words);
     }
     if let Some(cpus) = &options.step_cpus {
@@ -101,16 +110,11 @@ pub fn run(options: &Explain) -> Verdict {
         &format!("{tasks} on GPUs {} of {count}, with {binding}", launch.gpus),
     );
     let first = node.gpu_of(&node.gres[launch.gpus[0].0 as usize]);
-    let asker = if options.site_default {
-        "default"
-    } else {
-        "--gpu-remap"
-    };
     table::write(
         &mut page,
         &prediction,
         first.map_or(Vendor::Nvidia, |gpu| gpu.vendor),
-        &[format!("Slurm {slurm}"), format!("{asker}={words}")],
+        &[format!("Slurm {slurm}"), title],
     );
     page.print()?;
     Ok(prediction.failure.is_none())

@@ -3,9 +3,9 @@
 use node_probe::affinity;
 use slurm_spank::SpankHandle;
 
-use super::facts::Facts;
 use super::local_step;
 use crate::config::Config;
+use crate::stepd::facts::Facts;
 
 /// Notes the task's CPUs. After the last task, places them all.
 pub(crate) fn place(spank: &SpankHandle, config: &Config) {

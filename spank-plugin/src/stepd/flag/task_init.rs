@@ -9,9 +9,10 @@ use gres_mapper::{Error, Request, Task};
 use node_probe::{Probe, affinity, env_file, mps};
 use slurm_spank::SpankHandle;
 
-use super::{internal_error, job_env, local_step, log};
+use super::{internal_error, local_step};
 use crate::config::Config;
 use crate::ffi;
+use crate::stepd::{job_env, log};
 
 /// Maps the task, or gives it what it can with a warning, or ends it.
 pub(crate) fn run(spank: &SpankHandle, config: &Config, words: Request) {
@@ -30,12 +31,10 @@ pub(crate) fn run(spank: &SpankHandle, config: &Config, words: Request) {
         task.absent
             .retain(|file| !task.open.contains(file) && !probe.exists(&file.to_string()));
     }
-    if !words.site_default && words.mode.maps() {
-        let unsaid = config
-            .complaints
-            .iter()
-            .filter(|complaint| local.is_first(&task, complaint));
-        unsaid.for_each(|complaint| say(complaint));
+    for argument in config.site.wrong.iter().map(ToString::to_string) {
+        if local.is_first(&task, &argument) {
+            say(&argument);
+        }
     }
     if let Err(error) = carry_out(spank, words, local, &task, local.start_task(&task)) {
         fall_back(spank, words, local, &task, error);
@@ -58,9 +57,9 @@ pub(crate) fn give_up(spank: &SpankHandle, words: Request) {
 
 /// Not even the step could be remembered, so nothing was lifted, and Slurm's variables stay.
 fn without_step(spank: &SpankHandle, words: Request) {
-    if words.mode.maps() && words.strict {
+    if words.strict {
         stop(spank, &internal_error().to_string());
-    } else if words.mode.maps() {
+    } else {
         say(&format!("GPUs were not remapped: {}", internal_error()));
     }
 }
@@ -85,18 +84,15 @@ fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, task: &Task
 fn this_task(spank: &SpankHandle, words: Request) -> Task {
     let rank = spank.task_id().unwrap_or_default() as usize;
     let mut task = Task::new(rank, Vec::new(), job_env::read(spank));
-    let has_gpus = task.env.get("SLURM_GPUS_ON_NODE").is_some();
-    if words.mode.maps() && (has_gpus || !words.site_default) {
-        let installed = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
-        task.env_file = installed.or_else(|| env_file::in_home(task.env.get("HOME")));
-        task.mps = mps::facts(words, &task.env, || {
-            format!(
-                "{}.{}",
-                spank.job_id().unwrap_or_default(),
-                spank.job_stepid().unwrap_or_default()
-            )
-        });
-    }
+    let installed = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
+    task.env_file = installed.or_else(|| env_file::in_home(task.env.get("HOME")));
+    task.mps = mps::facts(words, &task.env, || {
+        format!(
+            "{}.{}",
+            spank.job_id().unwrap_or_default(),
+            spank.job_stepid().unwrap_or_default()
+        )
+    });
     task
 }
 
