@@ -12,12 +12,13 @@ from collections import Counter, defaultdict
 from cluster import LAB
 from products import Build
 
-WAYS = ["", "--default=repair", "--exec", "--default=auto"]
+# The last is a wrong value, which must act as repair.
+WAYS = ["", "--default=repair", "--exec", "--default=auto,cpus"]
 # Where srun has another plugstack.conf than the nodes.
 UNEQUAL = [
-    "--default=auto --login=",
-    "--default=repair --login=default=auto",
-    "--default=auto --login=none",
+    "--default=repair --login=",
+    "--default=repair --login=default=audit",
+    "--default=repair --login=none",
     "--bare-nodes",
 ]
 # Release, cgroup version, ConstrainDevices and nodes for each job. Their number shares no factor with that of the ways.
@@ -43,7 +44,7 @@ def settings():
         topology = " --topology" * (release == "26.05" and count > 1)
         constrain = constrain if node in NUMBERED_RIGHT else "yes"
         yield release, f"--node={node} --cgroup={cgroup} --constrain={constrain} --nodes={count} {way}{topology}"
-    for release, way in itertools.product(("24.11", "26.05"), [*WAYS, "--default=auto,cpus,nic"]):
+    for release, way in itertools.product(("24.11", "26.05"), WAYS):
         yield release, f"--node=crossed8 --constrain=no --nodes={1 + (release == '26.05')} {way}"
     for release, constrain in (("24.11", "yes"), ("26.05", "no")):
         for unequal in UNEQUAL:

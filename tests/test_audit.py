@@ -54,7 +54,7 @@ def test_an_audited_step_has_the_environment_of_stock_slurm(lab):
 
     stock = environments(lab(plugin=None))
     assert len(stock) > 700
-    assert environments(lab(plugin="default=audit,strict,verbose,nic")) == stock
+    assert environments(lab(plugin="default=audit")) == stock
 
 
 def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_line(lab):
@@ -65,7 +65,11 @@ def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_li
     assert line.startswith("gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown word '%s%n\\ngpu-remap: audit")
 
     cluster.run("for file in /proc/driver/nvidia/gpus/*/information; do : >$file; done", root=True)
-    for flag, code, warnings in [("", 0, 1), ("--gpu-remap=strict", 1, 4), ("--gpu-remap=audit,strict", 0, 0)]:
+    for flag, code, warnings in [
+        ("--gpu-remap", 0, 1),
+        ("--gpu-remap=strict", 1, 4),
+        ("--gpu-remap=audit,strict", 0, 0),
+    ]:
         result = cluster.srun(f"-n4 --gpus=4 {flag}", check=False)
         (line,) = logged(cluster)
         assert (result.code, len(result.messages)) == (code, warnings)
@@ -73,14 +77,14 @@ def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_li
 
 
 def test_the_variable_stands_between_the_flag_and_the_default(lab):
-    cluster = lab(plugin="default=auto")
+    cluster = lab(plugin="default=repair")
     cluster.leave_free(HELD)
     job, each = "-n4 --gpus-per-task=1 --cpu-bind=none", [[gpu] for gpu in HELD]
     for words, flags, expected in [
         ("per-task", "", each),
         ("per-task", "--export=NONE", each),
         ("off", "--gpu-bind=none", [BROKEN] * 4),
-        ("", "", each),
+        ("", "--gpu-bind=none", [HELD] * 4),
         ("by-rank", "", [HELD] * 4),
         ("wrong", "--gpu-remap=per-task", each),
     ]:

@@ -1,11 +1,12 @@
 """`gpu-remap check` holds Slurm's files against the node."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 from cluster import PLUGIN, slow
-from products import compile_c
+from products import PROJECT, compile_c
 
 
 def check(cluster, before="", flags=""):
@@ -156,8 +157,7 @@ def test_it_names_the_cause_in_a_file_that_slurm_refuses_and_json_stays_json(lab
 
 @pytest.mark.any_release
 def test_a_finding_whose_remedy_was_followed_is_gone(lab):
-    cluster = lab("display5")
-    assert "default=repair" in check(cluster)["findings"][0]["remedy"]
+    cluster = lab()
     cluster.run("mkdir -p /etc/slurm/plugstack.conf.d; rm /etc/slurm/plugstack.conf", root=True)
     cluster.write("/etc/slurm/plugstack.conf.d/zz-gpu-remap.conf", f"optional {PLUGIN} default=repair", mode="644")
     (inert,) = (finding for finding in check(cluster)["findings"] if finding["check"] == "plugstack")
@@ -175,3 +175,68 @@ def test_huge_inputs_are_matched_or_refused_in_little_memory(lab):
     long_uuid = "(printf 's/GPU-/GPU-'; head -c 3000000 /dev/zero | tr '\\0' a; echo /) >edit; gpu-remap snapshot | sed '0,/GPU-/!s/GPU-/gpu-/' | sed -f edit"
     refused = cluster.run(f"{long_uuid} | (ulimit -v 300000; gpu-remap explain --snapshot - -n4096)", check=False)
     assert refused.code == 2 and "UUID of over 256 bytes" in refused.err
+
+
+@pytest.mark.any_release
+def test_it_names_the_default_in_force_and_ignores_findings_on_request(lab):
+    cluster = lab(plugin="default=auto", constrain="no")
+    report = check(cluster)
+    assert report["default"] == "repair" and names(report) == ["plugstack", "unconstrained"]
+    assert cluster.run("gpu-remap check --ignore plugstack", check=False).code == 1
+    page = cluster.run("gpu-remap check --ignore unconstrained,plugstack").out
+    assert "default=repair is in force" in page and ", ignored): " in page
+    assert json.loads(cluster.run("gpu-remap check --json --ignore unconstrained --ignore plugstack").out) == report
+
+    refused = cluster.run("gpu-remap check --ignore unconstraned", check=False)
+    table = (PROJECT / "docs/command.md").read_text().split("| Findings |")[1].split("\n\n")[0]
+    documented = re.findall("`([a-z-]+)`", " ".join(line.split("|")[1] for line in table.splitlines()[2:]))
+    assert refused.code == 2 and f"[possible values: {', '.join(sorted(documented))}]" in refused.err
+
+
+@pytest.mark.any_release
+def test_names_in_capitals_and_duplicate_lines(lab):
+    cluster = lab("shards8")
+    cluster.run("cp -r /etc/slurm whole")
+    for change, cause in {
+        "sed -i s/Name=gpu/Name=GPU/ gres.conf": "Name=GPU has capitals",
+        "sed -i s/Name=shard/name=Shard/ gres.conf": "Name=Shard has capitals",
+        "sed -i s/Gres=gpu/Gres=GPU/ slurm.conf": "Gres=GPU has capitals",
+        "printf 'AutoDetect=nvidia\\nName=gpu\\nName=gpu\\n' >gres.conf": "gres.conf:3: this line duplicates",
+        "printf 'Name=gpu Count=4\\nNodeName=n1 Name=gpu Count=4\\n' >gres.conf": "gres.conf:2: this line duplicates",
+    }.items():
+        report = check(cluster, f"rm -rf try; cp -r whole try; (cd try; {change}); SLURM_CONF=try/slurm.conf")
+        assert any(one["check"] == "gres-refused" and cause in one["evidence"] for one in report["findings"]), change
+
+
+def test_the_lines_for_a_display_gpu_make_stock_slurm_right(lab):
+    cluster = lab("display5", plugin=None)
+    assert cluster.uses(cluster.srun("--gpus=2")) == [[-1, 0]]
+    (finding,) = check(cluster)["findings"]
+    line, kind, count = re.search(
+        r"'(.*)' to gres.conf.* add (\S+) to GresTypes= and (\S+) to", finding["remedy"]
+    ).groups()
+    changes = {"gres_conf": [*cluster.node["gres_conf"], line], "more_gres": f",{count}"}
+    cluster = lab("display5", None, changes, [f"GresTypes=gpu,{kind}"])
+    assert check(cluster)["findings"] == []
+    assert cluster.uses(cluster.srun("--gpus=2")) == [[0, 1]]
+    assert cluster.uses(cluster.srun("--exclusive --gpus=4")) == [[0, 1, 2, 3]]
+    assert cluster.sbatch("--exclusive", "task-report").reports[0]["open"] == "1,2,3,4"
+
+
+@pytest.mark.any_release
+def test_the_flags_that_it_names_leave_only_the_vendors_variable(lab):
+    def followed(cluster, node, advice, **options):
+        (flags,) = re.findall(r"set (Flags=\w+) on", advice)
+        cluster = lab(node, None, {"gres_conf": [f"{line} {flags}" for line in cluster.node["gres_conf"]]}, **options)
+        assert "Flags=" not in cluster.run("gpu-remap check", check=False).out.split("# Corrected")[0]
+        cluster.leave_free([2, 3])
+        return cluster, cluster.srun("--gpus=2")
+
+    cluster = lab("crossed8", plugin=None)
+    _, result = followed(cluster, "crossed8", " ".join(check(cluster)["notes"]))
+    assert "ROCR_VISIBLE_DEVICES" not in result.out and "CUDA_VISIBLE_DEVICES=0,1" in result.out
+
+    cluster = lab("amd8", plugin=None, constrain="no")
+    (finding,) = (one for one in check(cluster)["findings"] if one["check"] == "gres-flags")
+    cluster, result = followed(cluster, "amd8", finding["remedy"], constrain="no")
+    assert sorted(cluster.uses(result)[0]) == [2, 3]

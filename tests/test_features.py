@@ -67,9 +67,10 @@ def test_contain_spank(lab):
 
 
 def test_the_extern_step_is_no_obstacle(lab):
-    cluster = lab(plugin="default=auto,strict", slurm_conf=["PrologFlags=Contain"])
+    cluster = lab(plugin="default=repair", slurm_conf=["PrologFlags=Contain"])
     cluster.leave_free(HELD)
-    assert cluster.uses(cluster.srun(f"{REPORTED} --cpu-bind=none")) == [HELD] * 4
+    for flag in ("", "--gpu-remap=auto,strict"):
+        assert cluster.uses(cluster.srun(f"{REPORTED} --cpu-bind=none {flag}")) == [HELD] * 4
 
 
 # Debian's Open MPI 5.0.7 crashes on two nodes of the lab, with or without the plugin.
@@ -92,6 +93,6 @@ def test_mpiruns_daemons_keep_all_gpus_and_exec_shares_them_out(lab, mpirun, nod
         assert placed == [("n1", gpus) for gpus in EACH] + [("n2", [gpu]) for gpu in range(4 * (nodes - 1))]
 
 
-def test_a_sites_uuid_stays_out_of_the_batch_script_since_mpirun_may_copy_it_to_other_nodes(lab):
-    result = lab(plugin="default=uuid").sbatch("--gpus=1", "task-report; srun task-report")
+def test_uuid_stays_out_of_the_batch_script_since_mpirun_may_copy_it_to_other_nodes(lab):
+    result = lab().sbatch("--gpus=1 --gpu-remap=uuid", "task-report; srun task-report")
     assert [report["CUDA_VISIBLE_DEVICES"][:4] for report in result.reports] == ["0", "GPU-"]

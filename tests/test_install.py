@@ -1,6 +1,8 @@
 """Building, installing and packaging, as an administrator and as a user without root."""
 
 import os
+import re
+import shutil
 import subprocess
 
 import pytest
@@ -42,7 +44,13 @@ def test_the_plugin_links_only_the_c_runtime_and_exports_only_its_spank_symbols(
 
 
 @pytest.mark.any_release
-@pytest.mark.parametrize(("version", "said"), [("0x160508", "found 22.05"), (None, "found none")])
+@pytest.mark.parametrize(
+    ("version", "said"),
+    [
+        ("0x160508", "of Slurm 22.05. That release .* 'gpu-remap exec' works there"),
+        (None, "23.11 or later and found none; install"),
+    ],
+)
 @pytest.mark.slow
 def test_old_or_missing_headers_fail_the_build_with_one_sentence(as_root, tmp_path, version, said):
     (tmp_path / "slurm").mkdir()
@@ -53,7 +61,7 @@ def test_old_or_missing_headers_fail_the_build_with_one_sentence(as_root, tmp_pa
     build = ["cargo", "build", "--quiet", "--release", "--target-dir", TARGET, "-p", "spank-plugin"]
     result = run(*build, check=False, BINDGEN_EXTRA_CLANG_ARGS=f"-I{tmp_path}")
     assert result.returncode != 0 and len(result.stderr.splitlines()) <= 3
-    assert f"needs the headers of Slurm 23.11 or later and {said}; install" in result.stderr
+    assert re.search(said, result.stderr)
 
 
 @pytest.mark.any_release
@@ -86,6 +94,33 @@ def test_make_install_rebuilds_for_another_slurm(make, tmp_path):
         return (tmp_path / "usr/local/lib/slurm/gpu_remap.so").read_bytes()
 
     assert installed("26.05") != installed("24.11")
+
+
+@pytest.mark.slow
+@pytest.mark.any_release
+def test_after_slurm_is_upgraded_in_place_make_rebuilds_and_no_package_takes_the_old_plugin(as_root, tmp_path):
+    include = tmp_path / "include"
+    settings = {"CARGO_TARGET_DIR": str(TARGET / "make"), "BINDGEN_EXTRA_CLANG_ARGS": f"-I{include}"}
+
+    def upgrade(release):
+        """As a package does, this leaves the files with old times."""
+        shutil.rmtree(include, ignore_errors=True)
+        shutil.copytree(headers(release), include)
+        for path in [include, *include.rglob("*")]:
+            os.utime(path, (1e9, 1e9))
+
+    def release_of(plugin):
+        return run("packaging/plugin-release", plugin).stdout.strip()
+
+    for release in ("24.11", "26.05"):
+        upgrade(release)
+        run("make", **settings)
+        assert release_of(TARGET / "make/release/libgpu_remap.so") == release
+    refused = run("packaging/stage", tmp_path / "root", "/usr/lib", "24.11", check=False, **settings)
+    assert refused.returncode == 1 and "was built for 26.05" in refused.stderr
+    upgrade("24.11")
+    run("make", "install", f"DESTDIR={tmp_path}", **settings)
+    assert release_of(tmp_path / "usr/local/lib/slurm/gpu_remap.so") == "24.11"
 
 
 @pytest.mark.any_release

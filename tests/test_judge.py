@@ -1,6 +1,7 @@
 """The judge of the random jobs can fail: each fault here is planted in the reports of a real job that it passes."""
 
 import re
+from base64 import b64decode, b64encode
 
 import pytest
 from cluster import LAB, after_plugin
@@ -19,9 +20,11 @@ class Judged:
         job = Job("srun", flags, variables or {})
         self.trial = Trial(cluster.node, free or {"n1": HELD}, job, words.split(","), by, constrained)
         assignments = " ".join(f"{name}={value}" for name, value in job.variables.items())
-        script = f"rm -f report.*; {assignments} srun -Q {flags} {{}} /opt/job-report first; cat report.*"
-        self.stock = cluster.run(script.format("--gpu-remap=off")).out
-        self.ours = cluster.run(script.format(f"--gpu-remap={words}" * (by == "flag"))).out
+        script = (
+            f"rm -f report.*; {assignments} SLURM_GPU_REMAP={{}} srun -Q {flags} /opt/job-report first; cat report.*"
+        )
+        self.stock = cluster.run(script.format("off")).out
+        self.ours = cluster.run(script.format(words * (by == "flag"))).out
         assert self.faults(self.ours) == set()
 
     def faults(self, output):
@@ -56,10 +59,23 @@ def test_another_jobs_gpu_behind_the_users_hip_list(spied):
     assert job.with_values("hip", ["128"]) == {"THE REAL HIP DISAGREES"}
 
 
-def test_a_default_that_swaps_two_right_tasks(spied):
+def with_environment(job, **variables):
+    """The faults once task 0 has these variables."""
+    (encoded,) = re.findall(r"^task=0 .* environment=(\S+)", job.ours, re.MULTILINE)
+    added = "".join(f"{name}={value}\0" for name, value in variables.items())
+    return job.with_values("environment", [b64encode(b64decode(encoded) + added.encode()).decode()])
+
+
+def test_a_default_that_changes_a_right_task_or_leaves_a_wrong_one(spied):
     cluster = spied("crossed8", "default=repair", constrain="no")
     job = Judged(cluster, "-n2 --gpus=4 --gpu-bind=map_gpu:1,2", "repair", "default", constrained=False)
-    assert "NOT WHAT SLURM MEANT" in job.with_values("CUDA_VISIBLE_DEVICES", "21")
+    assert with_environment(job, CUDA_VISIBLE_DEVICES=2) == {"A DEFAULT CHANGED A TASK THAT WAS RIGHT"}
+    assert with_environment(job, CUDA_DEVICE_ORDER="PCI_BUS_ID") == {"A DEFAULT CHANGED CUDA_DEVICE_ORDER"}
+    assert job.faults(f"gpu-remap: hello\n{job.ours}") == {"A DEFAULT PRINTED SOMETHING"}
+    flags = "-n2 --gpus=4 --gpu-bind=none --gres-flags=allow-task-sharing"
+    job = Judged(cluster, flags, "repair", "default", constrained=False)
+    assert with_environment(job, ROCR_VISIBLE_DEVICES="1,2,3") == {"A DEFAULT WROTE WRONG NUMBERS"}
+    assert job.faults(job.stock) == {"A DEFAULT LEFT WRONG NUMBERS"}
 
 
 def test_a_map_that_is_not_followed_and_a_step_that_starts_on_one_node_of_two(spied):

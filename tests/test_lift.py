@@ -114,16 +114,6 @@ def test_a_node_without_the_plugin_runs_the_step_as_stock_slurm(lab, constrain):
         assert result.reports == cluster.run(command.format("task-report")).reports
 
 
-@pytest.mark.parametrize(
-    ("login", "node", "opened"), [("auto", "repair", 1), ("repair", "auto", 4), ("auto", "by-rank", 1)]
-)
-def test_a_nodes_own_default_decides_and_a_word_that_breaks_jobs_is_none(lab, login, node, opened):
-    cluster = lab(plugin=f"default={login}")
-    setting = with_own_login(cluster, f"optional {PLUGIN} default={node}")
-    result = cluster.run(f"{setting} srun -Q -n4 --gpus-per-task=1 task-report")
-    assert sorted(cluster.uses(result)) == EACH and list(map(len, cluster.can_open(result))) == [opened] * 4
-
-
 def test_a_node_without_the_plugin_is_named_by_doctor_and_by_the_sites_task_prolog(lab):
     cluster = lab("crossed8", slurm_conf=["TaskProlog=/etc/prolog"])
     login = with_own_login(cluster, "optional /opt/stale.so")

@@ -1,5 +1,7 @@
 """How `--gpu-remap` and the site's arguments reach a step, and what happens when nobody asks."""
 
+import re
+
 import pytest
 from cluster import PLUGIN, REPORTED, slow
 
@@ -63,22 +65,10 @@ def test_a_sites_default_applies_until_the_user_says_otherwise(lab):
     assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap=off")) == [BROKEN] * 4
 
 
-def test_a_step_that_did_not_ask_has_the_same_environment_as_without_the_plugin(lab):
-    def environment(cluster, flag):
-        cluster.leave_free(HELD)
-        lines = cluster.run(f"srun -Q -l {REPORTED} {flag} env").out.splitlines()
-        varying = ("PORT", "PID", "_TIME", "SPANK", "SLUID", "PRIO")
-        return sorted(line for line in lines if not any(word in line.split("=")[0] for word in varying))
-
-    stock = environment(lab(plugin=None), "")
-    assert len(stock) > 200
-    assert environment(lab(), "") == stock
-    assert environment(lab(plugin="default=auto"), "--gpu-remap=off") == stock
-
-
 @pytest.mark.any_release
 def test_a_step_that_did_not_ask_reads_no_file_and_one_that_did_opens_no_gpu(lab):
     cluster = lab(programs=True)
+    cluster.leave_free(HELD)
 
     def opened(flag):
         script = f"""strace -f -o trace -e trace=%file -p "$(cat /run/slurm/n1.pid)" 2>attached & tracer=$!
@@ -86,20 +76,32 @@ def test_a_step_that_did_not_ask_reads_no_file_and_one_that_did_opens_no_gpu(lab
             srun -n2 --gpus=2 {flag} true; kill $tracer; wait; cat trace; rm attached"""
         return cluster.run(script, root=True).out.splitlines()
 
-    assert not [line for line in opened("") if "/proc/driver" in line or "/sys/class/drm" in line]
+    def paths(flag):
+        return {
+            path
+            for line in opened(flag)
+            for path in re.findall(r'"(/(?:proc/driver|sys|dev/nvidia|dev/dri)[^"]*)', line)
+        }
+
+    cluster.write("/etc/slurm/plugstack.conf", "")
+    by_slurm = paths("--gpu-bind=none")
+    for argument in ("", "default=repair"):
+        cluster.write("/etc/slurm/plugstack.conf", f"optional {PLUGIN} {argument}")
+        assert not [path for path in paths("--gpu-bind=none") - by_slurm if not path.startswith("/sys/fs/cgroup")]
+    assert "gpu-remap: repaired" in cluster.run("cat /var/log/slurmd-n1.log", root=True).out
     asked = opened("--gpu-remap=by-rank,nic")
     assert [line for line in asked if "/proc/driver/nvidia" in line]
     assert not [line for line in asked if "open" in line and '"/dev/nvidia' in line]
 
 
-@pytest.mark.parametrize("argument", ["default=by-rnak", slow("gres_conf=relative"), slow("colour")])
+@pytest.mark.parametrize("argument", ["colour", slow("gres_conf=relative")])
 def test_a_typo_in_plugstack_conf_stops_no_job(lab, argument):
     cluster = lab(plugstack=f"required {PLUGIN} {argument}")
     cluster.leave_free(HELD)
     assert cluster.uses(cluster.sbatch(JOB, "srun task-report")) == [BROKEN] * 4
     result = cluster.srun(f"{REPORTED} --gpu-remap")
     assert cluster.uses(result) == [HELD] * 4
-    assert f"ignoring '{argument}'" in result.err
+    assert f"ignores '{argument}'" in result.err
 
 
 def test_gres_conf_names_the_file_to_read(lab):

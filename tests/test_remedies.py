@@ -61,8 +61,8 @@ def test_without_constrain_devices_they_judge_by_the_device_that_slurm_allocated
     rows = json.loads(shown.out)["gpus"]
     assert shown.code == 1 and [(row["state"], row["minor"]) for row in rows] == [("unallocated", 0), ("hidden", 1)]
     assert all("'gpu-remap check'" in finding["remedy"] for finding in findings(cluster, "", "--gpus=1", "true"))
-    assert "turn ConstrainDevices on, and set default=repair" in cluster.run("gpu-remap check", check=False).out
-    assert findings(lab("display5", plugin="default=repair"), "", "--gpus=1", "true") == []
+    assert "This needs ConstrainDevices=yes" in cluster.run("gpu-remap check", check=False).out
+    assert findings(lab("display5"), "", "--gpus=1 --gpu-remap", "true") == []
 
 
 @pytest.mark.any_release

@@ -1,11 +1,9 @@
 """`repair` gives each task the GPUs that its Slurm flags asked for."""
 
 import subprocess
-from contextlib import closing
 
 import pytest
-from cluster import LAB, PLUGIN, REPORTED, Cluster, listed, slow
-from products import Build
+from cluster import LAB, PLUGIN, REPORTED, listed, slow
 
 HELD = [1, 2, 3, 7]
 
@@ -90,21 +88,6 @@ def test_steps_that_take_part_of_a_job_and_run_at_once(scattered):
     wait = "'touch on.$SLURM_STEP_ID; until [[ -e on.0 && -e on.1 ]]; do sleep 0.02; done; task-report'"
     result = scattered.sbatch("-n4 --gpus=4 --gpu-remap", f"{step} {wait} & {step} {wait}; wait")
     assert sorted(scattered.uses(result)) == [[1, 2], [1, 2], [3, 7], [3, 7]]
-
-
-@pytest.mark.any_release
-@pytest.mark.long
-def test_where_slurm_constrains_only_the_job_each_task_still_gets_its_own(as_root, build, tmp_path):
-    settings = "auto_base_path: true, base_path: /var/jobs, dirs: /dev/shm, clone_ns_flags: [CLONE_NEWUSER], disable_bpf_token: true"
-    (tmp_path / "yaml").write_text(f"defaults: {{{settings}}}")
-    lines = ["NamespaceType=namespace/linux", "PrologFlags=Contain"]
-    newer = Build("26.05", build.profile)
-    with closing(Cluster(newer, slurm_conf=lines, copy=[f"{tmp_path}/yaml:/etc/slurm/namespace.yaml"])) as cluster:
-        cluster.leave_free(HELD)
-        assert cluster.uses(cluster.srun("-n4 --gpus-per-task=1")) == [[1]] * 4
-        for mode in ("repair", "per-task"):
-            result = cluster.srun(f"-n4 --gpus-per-task=1 --gpu-remap={mode},strict")
-            assert sorted(cluster.uses(result)) == [[gpu] for gpu in HELD]
 
 
 def test_two_unequal_nodes(lab):

@@ -11,7 +11,7 @@ from test_packages import PACKAGES, built
 from test_runtime import with_stand_ins
 
 pytestmark = pytest.mark.any_release
-DROP_IN = "/etc/slurm/plugstack.conf.d/zz-gpu-remap.conf"
+INSTALLED = "/usr/local/lib/slurm/gpu_remap.so"
 STEP = "srun --gpu-bind=none task-report"
 BROKEN = [[2, 3, 7]] * 4
 
@@ -25,47 +25,51 @@ def blocks(page, title):
 
 
 def install(lab, build, way):
-    """A cluster with gpu-remap installed in this way, the line for its GPU runtimes, and the commands that remove it."""
-    by_deb, by_rpm, include, _in_opt = blocks("docs/site.md", "Install")
-    (without_line,) = blocks("docs/site.md", "Removal")
+    """A cluster with gpu-remap installed in this way, the line for its GPU runtimes, and the command that removes it."""
+    by_deb, by_rpm, add_line, _in_opt = blocks("docs/site.md", "Install")
     without_deb, without_rpm = re.findall(r"`(\w+ \S+ gpu-remap)`", section("docs/site.md", "Removal"))
-    if way == "make":
-        cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None)
+    if way in ("make", "configless"):
+        cluster, runtimes = with_stand_ins(
+            lab, "reversed8", plugin=None, **{"configless": True} if way == "configless" else {}
+        )
+        cluster.run(f"install -D {PLUGIN} {INSTALLED}", root=True)
         _, line = blocks("README.md", "Install")[0].splitlines()[:2]
-        files = f"install -D {PLUGIN} /usr/local/lib/slurm/gpu_remap.so"
-        cluster.run(f"{files}; {line.replace('sudo ', '')}", root=True)
-        return cluster, runtimes, without_line.replace("make uninstall", "rm /usr/local/lib/slurm/gpu_remap.so")
-
-    if way == "configless":
-        cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, configless=True)
-        cluster.write(DROP_IN, f"optional {PLUGIN}", mode="644")
-        cluster.run(
-            f"export SLURM_CONF={CONTROLLER_FOLDER}/slurm.conf; rm -f {CONTROLLER_FOLDER}/plugstack.conf\n{include}",
-            root=True,
-        )
-        cluster.run(
-            "until srun --help | grep -q gpu-remap && test -s /run/slurm/conf/plugstack.conf; do sleep 0.1; done"
-        )
-        return cluster, runtimes, f"rm {DROP_IN}"
+        if way == "make":
+            cluster.run(line.replace("sudo ", ""), root=True)
+        else:
+            set_line(cluster, way, line.split("'")[1])
+        return cluster, runtimes, f"rm {INSTALLED}"
 
     built(build.release)
     cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, runtimes=True, bind=PACKAGES)
     commands = {"deb": by_deb, "rpm": by_rpm}[way].split("\n", 1)[1]
     # This root has Slurm from Debian's packages, of which rpm knows nothing. Slurm's own have no plugstack.conf.
     commands = commands.replace("rpm -U", "rm /etc/slurm/plugstack.conf; rpm --nodeps -U")
-    cluster.run(f"rm /usr/local/bin/gpu-remap; ln -s {PACKAGES.parent} target; set -e; {commands}{include}", root=True)
+    cluster.run(f"rm /usr/local/bin/gpu-remap; ln -s {PACKAGES.parent} target; set -e; {commands}{add_line}", root=True)
     return cluster, runtimes, {"deb": without_deb, "rpm": without_rpm}[way]
+
+
+def set_line(cluster, way, line):
+    """Replaces plugstack.conf, as Ansible would."""
+    line = line.replace("/usr/local/lib", {"deb": "/usr/lib", "rpm": "/usr/lib64"}.get(way, "/usr/local/lib"))
+    if way != "configless":
+        cluster.write("/etc/slurm/plugstack.conf", line, mode="644")
+        return
+    cluster.write(f"{CONTROLLER_FOLDER}/plugstack.conf", line, mode="644")
+    has_arrived = f"cmp -s {CONTROLLER_FOLDER}/plugstack.conf /run/slurm/conf/plugstack.conf"
+    cluster.run(f"scontrol reconfigure; until {has_arrived}; do sleep 0.1; done; sleep 2", root=True)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("way", ["make", "configless", slow("deb"), slow("rpm")])
 def test_from_installing_to_removing(lab, build, way):
     cluster, runtimes, remove = install(lab, build, way)
-    check, audit, prove, count, confirm, default, auto = blocks("docs/site.md", "Rolling out")
+    check, prove, count, confirm = blocks("docs/site.md", "Rolling out")
+    audit, repair = re.findall(r"```text\n(.*)\n```", section("docs/site.md", "Rolling out"))
     cluster.run("mkdir -p /var/log/slurm; ln -s ../slurmd-n1.log /var/log/slurm/slurmd.log", root=True)
     assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
 
-    cluster.run(f"{audit}{audit}", root=True)
+    set_line(cluster, way, audit)
     cluster.leave_free(HELD)
     proof = cluster.run(prove, root=True)
     assert "gpu-remap: hint job=" in proof.out and proof.err == ""
@@ -85,18 +89,15 @@ def test_from_installing_to_removing(lab, build, way):
     assert re.fullmatch(r"\d+,\d+", asked[asked.index("-j") + 1])
     assert "tasks 0,1:\nconfirmed: CUDA" in cluster.run(runtimes + confirm).out
 
-    cluster.run(default, root=True)
+    set_line(cluster, way, repair)
     result = cluster.srun(REPORTED)
     assert cluster.uses(result) == [HELD] * 4 and result.err == ""
     assert cluster.run(check).out.splitlines()[-1].startswith("ok: ")
 
-    cluster.run(auto, root=True)
-    assert cluster.can_open(cluster.srun("-n4 --gpus-per-task=1")) == [HELD] * 4
-
+    set_line(cluster, way, "")
     cluster.run(remove, root=True)
     result = cluster.srun(REPORTED)
     assert cluster.uses(result) == BROKEN and result.err == ""
-    assert cluster.run("cat /etc/slurm/plugstack.conf{,.d/*.conf} | grep gpu_remap", check=False).out == ""
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ def test_exec_reads_a_list_as_the_plugin_does_without_constrain_devices(lab, hel
 
 
 def test_so_does_a_node_whose_srun_lacks_the_plugin(lab):
-    cluster = lab(constrain="no", plugin="default=auto")
+    cluster = lab(constrain="no")
     cluster.leave_free([4, 5, 6, 7])
     cluster.run("cp -r /etc/slurm bare; : >bare/plugstack.conf")
     step = "SLURM_CONF=/tmp/bare/slurm.conf srun -Q --gpus=4 {} task-report"
@@ -32,7 +32,7 @@ def test_so_does_a_node_whose_srun_lacks_the_plugin(lab):
         (f"-n2 --gpu-bind=mask_gpu:9,6 {SHARING}", [[4, 7], [5, 6]]),
         ("-n4 --gpu-bind=map_gpu:7,6,5,4", [[7], [6], [5], [4]]),
     ]:
-        result = cluster.run(step.format(flags))
+        result = cluster.run("SLURM_GPU_REMAP=auto " + step.format(flags))
         assert cluster.uses(result) == expected and result.messages == [], flags
     asked = cluster.run("SLURM_GPU_REMAP=by-rank " + step.format(f"-n2 --gpu-bind=map_gpu:3,1 {SHARING}"))
     assert cluster.uses(asked) == [[7], [5]]

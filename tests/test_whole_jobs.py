@@ -18,7 +18,7 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
         "2 --node=amd8 --default=repair",
         slow("3 --node=typed4 --default=repair --cgroup=v1"),
         slow("4 --node=misordered8 --exec"),
-        "5 --node=reversed8 --default=auto --login=",
+        "5 --node=reversed8 --default=repair --login= --constrain=no",
     ],
 )
 @pytest.mark.long
@@ -106,8 +106,8 @@ def test_a_jobs_flag_reaches_its_steps_but_no_job_that_it_submits_and_a_steps_fl
 
 
 def test_a_steps_own_count_beats_its_jobs_binding(lab):
-    cluster = lab(plugin="default=repair")
+    cluster = lab()
     step = "salloc -Q -n4 --gpus-per-task=1 srun -n2 --gpus-per-task=2 {} task-report"
-    for flag in ("", "--gpu-remap=strict", "--gpu-remap=per-task,strict"):
+    for flag in ("--gpu-remap=strict", "--gpu-remap=per-task,strict"):
         result = cluster.run(step.format(flag))
         assert sorted(cluster.uses(result)) in ([[0, 1], [2, 3]], [[4, 5], [6, 7]]) and result.err == ""

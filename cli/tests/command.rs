@@ -146,11 +146,14 @@ fn explain_knows_that_older_releases_lose_a_gpu_of_a_mask() {
 #[test]
 fn explain_previews_a_sites_default() {
     let line = "explain -n2 --gpus=2 --gpu-bind=single:1 --site-default --remap";
-    let (status, _, said) = run(&format!("{line} by-rank"), b"");
-    assert!(status == 2 && said.contains("cannot be a default"));
-    let (status, page, _) = run(&format!("{line} auto"), b"");
-    assert!(status == 0 && page.contains("default=auto"));
+    let (status, page, said) = run(&format!("{line} auto"), b"");
+    assert!(status == 0 && page.contains("default=repair") && !page.contains("shuts"));
+    assert!(said.contains("'default=auto' is not a valid default"));
     let repaired = answer("explain --site-default", b"");
+    assert_eq!(
+        values(&repaired, "remapped", "ROCR_VISIBLE_DEVICES")[0],
+        "0,1,2,3"
+    );
     assert_eq!(
         values(&repaired, "remapped", "CUDA_DEVICE_ORDER")[0],
         Value::Null

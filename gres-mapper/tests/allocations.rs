@@ -92,6 +92,15 @@ fn map(
         let used = machine.cuda(&started.open, list);
         assert!(task.starts() && task.warnings().is_empty(), "{task:?}");
         assert_eq!(task.gpus().to_string(), commas(&used));
+        if words.starts_with("default=") {
+            let was_right = sorted(&machine.cuda(&started.open, stock)) == started.meant;
+            assert_eq!(
+                *task == launch.stock[rank],
+                was_right,
+                "{held:?} {binding:?} {tasks}"
+            );
+            return (used, started.meant);
+        }
         assert_eq!(task.env("SLURM_STEP_GPUS").unwrap(), commas(&sorted(&used)));
         assert_eq!(task.env("GPU_DEVICE_ORDINAL"), list);
         assert_eq!(task.env("ROCR_VISIBLE_DEVICES"), None);

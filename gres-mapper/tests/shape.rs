@@ -9,7 +9,7 @@ use gres_mapper::variables::is_relevant;
 const LAYERS: [&[&str]; 5] = [
     &["model"],
     &["slurm", "placement", "runtime"],
-    &["mapping"],
+    &["default", "mapping"],
     &["inference", "stock"],
     &["srun"],
 ];

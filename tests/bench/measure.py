@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -15,11 +16,23 @@ WRAPPER = '#!/bin/bash\nexport CUDA_VISIBLE_DEVICES=$((SLURM_LOCALID % 8))\nexec
 WORDS = ("repair", "by-rank", "per-task", "per-task,cpus,nic")
 MODES = {"not asked": "", **{mode: f"--gpu-remap={mode}" for mode in WORDS}}
 chance = random.Random(1)
+# The flags that put a step into the running job.
+job = []
+
+
+def allocate(gpus):
+    granted = subprocess.check_output(
+        ["salloc", "--no-shell", f"--gpus={gpus}", *["--exclusive"] * (gpus == 8)],
+        stderr=subprocess.STDOUT,
+        text=True,
+        user=2000,
+    )
+    job[:] = [f"--jobid={re.search(r'allocation ([0-9]+)', granted)[1]}", f"--gpus={gpus}"]
 
 
 def srun(plugstack, tasks, words):
     PLUGSTACK.write_text(plugstack)
-    command = ["srun", "--jobid=1", "--overcommit", f"-n{tasks}", "--gpus=8", "--gpu-bind=none", *words.split()]
+    command = ["srun", *job, "--overcommit", f"-n{tasks}", "--gpu-bind=none", *words.split()]
     start = time.perf_counter()
     output = subprocess.run(
         command, check=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, text=True, user=2000
@@ -76,6 +89,13 @@ def launch():
     variants = {name: (LOADED, f"{flag} true") for name, flag in MODES.items() if name != WORDS[-1]}
     variants |= {"`gpu-remap exec`": ("", "gpu-remap exec -- true"), "bash wrapper": ("", "/tmp/wrapper true")}
     compare_launches(variants, {1: 250, 8: 70, 48: 90})
+
+
+def default():
+    """On GPUs 1, 2, 3 and 7 the default has to change every task of this step."""
+    subprocess.run("scancel -u user; sleep 1; leave-free 1,2,3,7", shell=True, check=True, user=2000)
+    allocate(4)
+    compare_launches({"`default=repair`": (f"{LOADED} default=repair", "true")}, {8: 500, 480: 80})
 
 
 def costliest():
@@ -180,6 +200,6 @@ if sys.argv[1:] != ["in_task"]:
     for path, text in {Path("/tmp/wrapper"): WRAPPER, HOOKS: ""}.items():
         path.write_text(text)
         path.chmod(0o777)
-    subprocess.run(["salloc", "-Q", "--no-shell", "--exclusive", "--gpus=8"], check=True, user=2000)
-for part in sys.argv[1:] or ["launch", "costliest", "crowded", "hooks", "calls", "memory", "wrappers"]:
+    allocate(8)
+for part in sys.argv[1:] or ["launch", "costliest", "crowded", "hooks", "calls", "memory", "wrappers", "default"]:
     globals()[part]()

@@ -2,9 +2,8 @@
 
 import pytest
 from big_node import WAYS, Launch
-from cluster import PLUGIN
 from machines import MACHINES
-from test_job_scripts import FILLING, OWNING, assert_remedies_work, assert_sound, remarks, remedies, sized
+from test_job_scripts import FILLING, assert_remedies_work, assert_sound, remarks, remedies, sized
 
 MOVED = [way.format("per-task,cpus,verbose") for way in WAYS.values()]
 WHOLE = "--exclusive --gpus=8"
@@ -85,13 +84,6 @@ def test_specialised_cores_and_threads(node):
     assert ["cores are set aside" in remark for remark in remarks(result)] == [True] * (
         not all(t.is_near for t in moved)
     )
-
-
-@pytest.mark.parametrize("machine", ["dgx"])
-def test_a_sites_default_makes_no_remark(node):
-    node.configure(plugstack=[f"required {PLUGIN} default=auto,cpus"])
-    (result,) = node.launch(sized(OWNING["a -c that does not"], node.machine), "")
-    assert not all(task.is_near for task in node.tasks(result)) and not result.messages
 
 
 @pytest.mark.parametrize("machine", ["cloud"])

@@ -43,6 +43,7 @@ class Trial:
     # "flag", "default", "exec", or "nobody" where the nodes lack the plugin
     by: str
     is_constrained: bool
+    srun_has_plugin: bool = True
 
     @property
     def mode(self) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from afterwards import containers, scripts
 from choices import is_as_in_mode, users_choice
+from defaults import by_default
 from judge import Report
 from runtimes import real_hip_agrees
 from trials import Run, Step, Trial
@@ -47,7 +48,11 @@ def judge(trial: Trial, stock: Run, run: Run) -> Iterator[str]:
         step = Step(trial, reports, twin, run.deaths()[name])
         if not step.held <= set(trial.free[name]):
             yield "THE LAB GAVE OTHER GPUS"
-        elif role == "unmapped" or trial.by == "nobody" or (trial.by == "default" and not step.held):
+        elif trial.by == "default":
+            # Slurm does not write this variable in a batch script, which has that of the task that submitted it.
+            is_submitted = trial.job.shape == "submit" and role == "unmapped"
+            yield from by_default(step, run, {"SLURM_STEP_GPUS"} if is_submitted else set())
+        elif role == "unmapped" or trial.by == "nobody":
             yield from unmapped(step)
         else:
             yield from mapped(step, run)
@@ -102,10 +107,6 @@ def mapped(step: Step, run: Run) -> Iterator[str]:
     trial = step.trial
     if any("HIP_VISIBLE_DEVICES" in report for report in step.reports) and not trial.job.variables:
         yield "HIP_VISIBLE_DEVICES ADDED"
-    if trial.by == "default" and trial.is_turned_off:
-        if step.was and step.got != step.was and not step.has_own_count:
-            yield "A DEFAULT WROTE A VARIABLE THAT IS TURNED OFF"
-        return
     if set().union(*step.got) - step.held:
         yield "FOREIGN GPU"
         return

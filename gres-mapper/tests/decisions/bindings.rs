@@ -1,6 +1,6 @@
 //! How a binding is read, and which GPUs it means.
 
-use gres_mapper::slurm::{Binding, SiteArgument, cpu_bind, gpus_per_task, listed_gpus, release};
+use gres_mapper::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus, release};
 use gres_mapper::variables::is_relevant;
 use gres_mapper::{ErrorKind, Node, examples};
 
@@ -209,20 +209,7 @@ fn the_plugin_reads_only_what_it_needs_and_trusts_only_checked_releases() {
 }
 
 #[test]
-fn a_sites_arguments() {
-    assert_eq!(
-        SiteArgument::parse("default=nic"),
-        Ok(SiteArgument::Default(request("default=nic")))
-    );
-    assert_eq!(
-        SiteArgument::parse("gres_conf=/a"),
-        Ok(SiteArgument::GresConf("/a"))
-    );
-    assert!(
-        ["default=", "gres_conf=a", "colour"]
-            .iter()
-            .all(|text| SiteArgument::parse(text).is_err())
-    );
+fn only_some_requests_need_the_topology() {
     let words = ["repair,uuid", "by-rank", "per-task", "nic", "verbose"];
     assert_eq!(
         words.map(|words| request(words).needs_topology()),

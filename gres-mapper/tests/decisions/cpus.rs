@@ -219,7 +219,6 @@ fn cpus_stay_where_they_were_listed_are_unknown_or_the_tasks_are_not_placed() {
             "--cpu-bind=mask_ldom",
         ),
         ("per-task,cpus", "", "", "3@- 0@-", "cannot tell which CPUs"),
-        ("default=per-task,cpus", "quiet,none", "0,48", "3@- 0@-", ""),
         ("per-task,cpus", "quiet,none", "0,48", "0@48 3@0", ""),
         ("per-task,cpus", "verbose,cores", "0,48", "0@48 3@0", ""),
         ("per-task", "", "0,48", "3@- 0@-", ""),
@@ -354,7 +353,11 @@ fn verbose_says_how_near_the_task_is() {
             ..SaidOfCpus::default()
         };
         let scene = Scene::new(&node, step, Some(Default::default()), said);
-        let launched = scene.launch(request(&format!("{words},verbose"))).unwrap();
+        let launched = scene
+            .launch(gres_mapper::Action::Map(request(&format!(
+                "{words},verbose"
+            ))))
+            .unwrap();
         let Outcome::Start(Start {
             report: Some(report),
             ..

@@ -11,7 +11,7 @@ const WORDS: [&str; 4] = [
     "repair",
     "by-rank,local-rank",
     "per-task,nic,local-rank",
-    "default=auto",
+    "auto",
 ];
 
 fn nodes() -> [Node; 3] {

@@ -36,8 +36,7 @@ fn strict_fails_a_task_for_any_warning_but_a_missing_card() {
             "repair",
             "GPUs were not remapped: the step holds GPU 9",
         ),
-        ("9", "default=repair", "GPUs were not remapped"),
-        ("9", "default=strict", "fails: the step holds GPU 9"),
+        ("9", "strict", "fails: the step holds GPU 9"),
     ] {
         let said = said(&Node::uniform(4), held, words);
         assert!(
@@ -118,7 +117,10 @@ fn on_an_amd_node_that_cannot_be_read_only_rocms_variable_selects() {
         Default::default(),
     );
     scene.is_readable = false;
-    let tasks = scene.launch(request("per-task")).unwrap().tasks;
+    let tasks = scene
+        .launch(gres_mapper::Action::Map(request("per-task")))
+        .unwrap()
+        .tasks;
     assert_has(
         &tasks[1].0.env,
         "ROCR_VISIBLE_DEVICES=5,7 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=5,7",
@@ -141,13 +143,6 @@ fn a_step_without_gpus_loses_those_that_it_could_open_only_if_the_user_asked() {
             StepKind::Launcher,
             "repair",
             "CUDA_VISIBLE_DEVICES=",
-        ),
-        (
-            Vendor::Nvidia,
-            false,
-            StepKind::Tasks,
-            "default=repair",
-            "CUDA_VISIBLE_DEVICES",
         ),
         (
             Vendor::Nvidia,

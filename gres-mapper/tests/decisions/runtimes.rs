@@ -138,12 +138,6 @@ fn uuids_select_only_where_the_cgroup_keeps_jobs_apart() {
         ),
         (
             true,
-            StepKind::Tasks,
-            "default=uuid",
-            "CUDA_VISIBLE_DEVICES=GPU-1f,GPU-3f",
-        ),
-        (
-            true,
             StepKind::Launcher,
             "uuid,local-rank",
             "CUDA_VISIBLE_DEVICES=GPU-1f,GPU-3f LOCAL_RANK",

@@ -12,11 +12,8 @@ pub fn env(words: &str) -> Environment {
         .collect()
 }
 
-/// Words of the flag, or `default=` and the site's.
 pub fn request(words: &str) -> Request {
-    let mut request: Request = words.trim_start_matches("default=").parse().unwrap();
-    request.site_default = words.starts_with("default=");
-    request
+    words.parse().unwrap()
 }
 
 pub fn node_of(vendor: Vendor, count: u16) -> Node {
@@ -66,7 +63,10 @@ pub fn mapped(node: &Node, step: &Step, words: &str, task: &Task) -> Environment
 /// The tasks of a launch with no binding.
 pub fn launched(node: &Node, step: Step, words: &str) -> Vec<(Task, Outcome)> {
     let scene = Scene::new(node, step, Some(Default::default()), Default::default());
-    scene.launch(request(words)).unwrap().tasks
+    scene
+        .launch(gres_mapper::Action::Map(request(words)))
+        .unwrap()
+        .tasks
 }
 
 pub fn warnings(node: &Node, step: &Step, words: &str, task: &Task) -> String {

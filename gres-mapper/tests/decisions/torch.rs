@@ -202,12 +202,12 @@ fn task_0_is_in_the_lowest_component() {
 }
 
 #[test]
-fn a_default_gives_ranks_to_a_component_without_gpus() {
+fn a_component_without_gpus_gets_its_ranks() {
     let (node, mut step) = (Node::uniform(4), step("", 2));
     step.env = env("SLURM_GPU_REMAP_HET=1");
     let task = task(&node, &step, 1, FIFTH);
     assert_has(
-        &mapped(&node, &step, "default=torch", &task),
+        &mapped(&node, &step, "torch", &task),
         "RANK=5 WORLD_SIZE=8 CUDA_VISIBLE_DEVICES",
     );
 }

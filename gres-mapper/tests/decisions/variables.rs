@@ -31,7 +31,6 @@ fn hips_variable_is_never_added_and_a_choice_in_it_stays() {
     let users = "HIP_VISIBLE_DEVICES=1";
     let rows = [
         ("repair", "", "HIP_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES=0,1"),
-        ("default=repair", "", "HIP_VISIBLE_DEVICES"),
         (
             "per-task",
             "",
@@ -49,12 +48,12 @@ fn hips_variable_is_never_added_and_a_choice_in_it_stays() {
             "HIP_VISIBLE_DEVICES=0 ROCR_VISIBLE_DEVICES=1",
         ),
         (
-            "default=repair",
+            "repair",
             users,
             "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1 GPU_REMAP_PCI_IDS",
         ),
         (
-            "default=auto",
+            "auto",
             users,
             "HIP_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=0,1",
         ),
@@ -86,7 +85,7 @@ fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
     for (kind, words, variables, expected) in [
         (
             StepKind::Tasks,
-            "default=repair",
+            "repair",
             "RANK=3",
             &*format!("{file} GPU_REMAP_CONTAINER"),
         ),
@@ -129,10 +128,9 @@ fn repair_keeps_the_order_of_two_models() {
     );
     for (words, expected) in [
         (
-            "default=repair",
+            "repair",
             "CUDA_DEVICE_ORDER GPU_REMAP_PCI_IDS CUDA_VISIBLE_DEVICES=0,1,2,3",
         ),
-        ("default=repair,nic", "CUDA_DEVICE_ORDER"),
         ("repair", "CUDA_DEVICE_ORDER"),
         ("repair,nic", "CUDA_DEVICE_ORDER"),
         ("by-rank", "CUDA_DEVICE_ORDER=PCI_BUS_ID"),
@@ -152,13 +150,9 @@ fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() 
     node.gres.remove(0);
     let lost_one = "SLURMD_TRES_BIND=gres/gpu:none CUDA_VISIBLE_DEVICES=1 SLURM_STEP_GPUS=3";
     let rows = [
+        ("repair", PAIR, "CUDA_VISIBLE_DEVICES=0,1 CUDA_DEVICE_ORDER"),
         (
-            "default=repair",
-            PAIR,
-            "CUDA_VISIBLE_DEVICES=0,1 CUDA_DEVICE_ORDER",
-        ),
-        (
-            "default=repair",
+            "repair",
             lost_one,
             "CUDA_VISIBLE_DEVICES=1,2 CUDA_DEVICE_ORDER=PCI_BUS_ID",
         ),
@@ -167,27 +161,15 @@ fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() 
     check(&node, "", &rows);
     let step = step("1,3", 2);
     let said = |words| warnings(&node, &step, words, &task(&node, &step, 0, PAIR));
-    assert!(said("repair").ends_with("add the word uuid") && said("default=repair").is_empty());
+    assert!(said("repair").ends_with("add the word uuid"));
 }
 
 #[test]
-fn a_default_neither_changes_nor_adds_a_variable_that_slurm_does_not_set() {
+fn a_variable_that_slurm_does_not_set_is_added_only_where_the_task_needs_it() {
     let mut node = Node::uniform(4);
     node.selectors.clear();
     let users = "CUDA_VISIBLE_DEVICES=1";
     let rows = [
-        (
-            "default=repair",
-            users,
-            "CUDA_VISIBLE_DEVICES=1 CUDA_DEVICE_ORDER GPU_REMAP_PCI_IDS",
-        ),
-        ("default=auto", users, "CUDA_VISIBLE_DEVICES=1"),
-        (
-            "default=repair",
-            "ROCR_VISIBLE_DEVICES=1",
-            "ROCR_VISIBLE_DEVICES=1 CUDA_VISIBLE_DEVICES",
-        ),
-        ("default=auto", "", "CUDA_VISIBLE_DEVICES"),
         ("per-task", "", "CUDA_VISIBLE_DEVICES=1"),
         ("repair", users, "CUDA_VISIBLE_DEVICES=1"),
         (
@@ -198,30 +180,7 @@ fn a_default_neither_changes_nor_adds_a_variable_that_slurm_does_not_set() {
     ];
     check(&node, "SLURM_STEP_GPUS=1,3", &rows);
     node.constrained = false;
-    check(
-        &node,
-        "",
-        &[
-            ("default=repair", "", "CUDA_VISIBLE_DEVICES"),
-            ("repair", "", "CUDA_VISIBLE_DEVICES=1,3"),
-        ],
-    );
-}
-
-#[test]
-fn a_users_list_that_looks_like_slurms_is_told_apart_in_a_bound_task() {
-    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
-    step.sharing = Some(true);
-    let bound = "SLURMD_TRES_BIND=gres/gpu:per_task:1 SLURM_STEP_GPUS=1 CUDA_VISIBLE_DEVICES=0,1";
-    assert_has(
-        &mapped(
-            &node,
-            &step,
-            "default=repair",
-            &task(&node, &step, 1, bound),
-        ),
-        "CUDA_VISIBLE_DEVICES=0,1",
-    );
+    check(&node, "", &[("repair", "", "CUDA_VISIBLE_DEVICES=1,3")]);
 }
 
 #[test]
@@ -235,7 +194,7 @@ fn uuids_stay_in_slurms_order() {
     check(
         &node,
         "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0",
-        &[("default=repair", "", "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0")],
+        &[("repair", "", "CUDA_VISIBLE_DEVICES=GPU-2,GPU-0")],
     );
 }
 
@@ -288,9 +247,8 @@ fn tasks_that_get_fewer_gpus_than_they_asked_for_are_told() {
     let mut confined = task(&node, &step, 0, "SLURMD_TRES_BIND=gres/gpu:per_task:1");
     confined.open.truncate(1);
     assert!(
-        warnings(&node, &step, "default=repair", &confined)
-            .ends_with("gives 1; add --gpu-bind=per_task:2")
+        warnings(&node, &step, "repair", &confined).ends_with("gives 1; add --gpu-bind=per_task:2")
     );
     step.kind = StepKind::Launcher;
-    assert_eq!(warnings(&node, &step, "default=repair", &confined), "");
+    assert_eq!(warnings(&node, &step, "repair", &confined), "");
 }

@@ -18,11 +18,9 @@ fn it_is_per_task_with_a_binding_and_by_rank_without() {
         ("-n4 --gpu-bind=closest", "repair"),
     ] {
         let flags = format!("{flags} {CPUS}");
-        for words in ["auto,strict", "default=auto,strict"] {
-            let [ended, meant] = [words, mode].map(|words| srun.run(&flags, words));
-            assert_eq!(ended.uses, meant.uses, "{flags}");
-            assert_eq!(ended.tasks[0].open, meant.tasks[0].open, "{flags}");
-        }
+        let [ended, meant] = ["auto,strict", mode].map(|words| srun.run(&flags, words));
+        assert_eq!(ended.uses, meant.uses, "{flags}");
+        assert_eq!(ended.tasks[0].open, meant.tasks[0].open, "{flags}");
     }
 }
 
@@ -57,11 +55,7 @@ fn no_task_sees_another_number_of_gpus_and_nothing_is_said() {
                         .map(|list| list.split(',').count())
                         .collect::<Vec<_>>()
                 };
-                assert_eq!(
-                    counts("default=auto"),
-                    counts("default=repair"),
-                    "{flags} {slurm}"
-                );
+                assert_eq!(counts("auto"), counts("repair"), "{flags} {slurm}");
             }
         }
     }
@@ -71,7 +65,7 @@ fn no_task_sees_another_number_of_gpus_and_nothing_is_said() {
 fn it_takes_cpus_and_nic() {
     let srun = Srun::on(crossed(), "1,5");
     for flags in ["-n2", "-n2 --gpus-per-task=1"] {
-        let ended = srun.run(flags, "default=auto,cpus,nic");
+        let ended = srun.run(flags, "auto,cpus,nic");
         assert_eq!(ended.values("UCX_NET_DEVICES"), ["mlx5_0:1", "mlx5_2:1"]);
         assert_eq!(ended.tasks[0].cpus.to_string(), "1");
     }

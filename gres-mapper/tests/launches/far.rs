@@ -19,7 +19,6 @@ fn a_job_whose_nearer_cores_idle_gets_one_remark_that_keeps_its_c_if_that_will_d
     let ended = srun.run("-n8 -c4", "per-task,cpus,strict");
     ended.assert_warns_once("8 of a node's 8 tasks are far");
     ended.assert_warns_once("add --overcommit to srun, which keeps its -c");
-    assert!(srun.run("-n8 -c4", "default=auto,cpus").warnings.is_empty());
     assert!(srun.run("-n8 -c4", "per-task").warnings.is_empty());
     dgx("0,1", None, Some("0-47,128-175"))
         .run("-n2 -c48", "per-task,cpus")

@@ -1,6 +1,6 @@
 //! What goes wrong in one task, or on the node, costs the others nothing, and each thing is said once.
 
-use gres_mapper::mapping::audit::Entry;
+use gres_mapper::slurm::log::Entry;
 use gres_mapper::{DeviceFile, DeviceMinor, Task};
 
 use crate::harness::{Srun, gres};
@@ -111,7 +111,9 @@ fn a_container_with_one_tasks_gpu_is_told_to_lift_the_binding() {
 
 #[test]
 fn an_audit_logs_a_task_that_repair_would_not_map_and_says_nothing() {
-    let ended = where_task_2(is_told_nonsense).run(SHARING, "audit");
+    let mut srun = where_task_2(is_told_nonsense);
+    srun.node.constrained = false;
+    let ended = srun.run(SHARING, "audit");
     assert!(ended.warnings.is_empty() && matches!(ended.log[0], Entry::Unmapped(_)));
 }
 
@@ -120,7 +122,7 @@ fn a_default_keeps_quiet_about_a_container_without_gpus() {
     let srun = where_task_2(is_in_a_bare_container);
     let ended = srun.run("-n4", "default=repair");
     assert!(ended.warnings.is_empty() && ended.log.is_empty() && ended.tasks.len() == 4);
-    assert_eq!(srun.run("-n4", "default=strict").log.len(), 1);
+    assert_eq!(srun.run("-n4", "strict").log.len(), 1);
 }
 
 #[test]
@@ -141,7 +143,13 @@ fn a_warning_that_only_one_task_has_is_said_beside_the_others_and_stops_that_one
 #[test]
 fn a_task_that_dies_changes_nothing_for_the_others_or_for_the_audit() {
     let srun = where_task_2(dies);
-    for words in ["repair", "by-rank,torch", "per-task,cpus", "default=auto"] {
+    for words in [
+        "repair",
+        "by-rank,torch",
+        "per-task,cpus",
+        "auto",
+        "default=repair",
+    ] {
         for flags in [
             "-n4 --gpu-bind=closest",
             "-n4 --gpus-per-task=1",

@@ -3,12 +3,12 @@
 
 use clap::Parser;
 use gres_mapper::mapping::Outcome;
-use gres_mapper::mapping::audit::Entry;
+use gres_mapper::slurm::log::Entry;
 use gres_mapper::slurm::{SaidOfCpus, cpu_bind};
 use gres_mapper::srun::Flags;
 use gres_mapper::stock::Scene;
 use gres_mapper::variables::{Use, is_relevant, use_of};
-use gres_mapper::{Change, CpuSet, Environment, GresSet, Node, Request, Step, Task};
+use gres_mapper::{Action, Change, CpuSet, Environment, GresSet, Node, SiteDefault, Step, Task};
 
 /// One `srun` on one node.
 #[derive(Clone)]
@@ -86,8 +86,10 @@ impl Srun {
         let (flags, by_slurm) = flags.split_once(" bound=").unwrap_or((flags, "none"));
         let flags = Flags::parse_from(flags.split_whitespace());
         let cpu_flags = flags.cpu_flags();
-        let mut request: Request = words.trim_start_matches("default=").parse().unwrap();
-        request.site_default = words.starts_with("default=");
+        let action = match words.strip_prefix("default=") {
+            Some(value) => Action::choose(None, SiteDefault::for_value(value)),
+            None => Action::choose(Some(words.parse().unwrap()), SiteDefault::Off),
+        };
 
         let parsed = |list: &str| list.parse::<CpuSet>().unwrap();
         let online = all_cpus(&self.node);
@@ -116,7 +118,7 @@ impl Srun {
         scene.is_readable = self.is_readable;
         scene.jobs_filter = self.jobs_filter.map(gres);
         scene.meddle = self.meddle;
-        let launched = scene.launch(request).unwrap();
+        let launched = scene.launch(action).unwrap();
 
         let mut ended = Ended {
             log: launched.log,

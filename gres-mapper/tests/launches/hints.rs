@@ -1,6 +1,6 @@
 //! The hint that an audit logs.
 
-use gres_mapper::mapping::audit::Entry;
+use gres_mapper::slurm::log::Entry;
 
 use crate::harness::Srun;
 

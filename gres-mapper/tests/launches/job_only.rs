@@ -1,5 +1,7 @@
 //! Where Slurm constrains only the job, every bound task can open all the job's GPUs, and is told `0`.
 
+use gres_mapper::slurm::log::Entry;
+
 use crate::harness::Srun;
 use crate::nodes::crossed;
 
@@ -22,11 +24,17 @@ fn each_task_gets_the_gpus_of_its_binding() {
             ("-n2 --gpu-bind=mask_gpu:0x9,0x2", "[[1, 7], [2]]"),
             ("-n1", "[[1, 2, 5, 7]]"),
         ] {
-            for words in [
-                "default=repair,strict",
-                "per-task,strict",
-                "default=auto,strict",
-            ] {
+            let has_whole_job = job == srun.held;
+            if !has_whole_job {
+                let by_default = srun.run(flags, "default=repair");
+                assert_eq!(by_default.tasks, srun.run(flags, "off").tasks);
+                assert!(matches!(by_default.log[..], [Entry::Unmapped(_)]));
+            }
+            let default = has_whole_job.then_some("default=repair");
+            for words in ["repair,strict", "per-task,strict", "auto,strict"]
+                .into_iter()
+                .chain(default)
+            {
                 assert_eq!(
                     format!("{:?}", srun.run(flags, words).uses),
                     expected,

@@ -1,7 +1,7 @@
 //! Whole launches on one node, hook by hook and with all their tasks, without Slurm or root.
 
 mod auto;
-mod defaults;
+mod default;
 mod far;
 mod faults;
 mod forgeries;
@@ -15,3 +15,4 @@ mod placed;
 mod repair;
 mod spare;
 mod srun;
+mod users_variables;

@@ -126,13 +126,10 @@ fn where_it_does_not_apply_it_says_why_once() {
 }
 
 #[test]
-fn a_step_that_reaches_its_jobs_daemon_has_uuids_unless_a_default_finds_it_right() {
+fn a_step_that_reaches_its_jobs_daemon_has_uuids() {
     for (job, flags, words, expected) in [
         ("1,2,3,7", "-n1", "repair", "GPU-3,GPU-7"),
-        ("1,2,3,7", "-n1", "default=repair", "GPU-3,GPU-7"),
         ("3,7", "-n1", "repair", "GPU-3,GPU-7"),
-        ("3,7", "-n1", "default=repair", "0,1"),
-        ("3,7", "-n2 --gpus-per-task=1", "default=repair", "GPU-3"),
     ] {
         let mut srun = Srun::on(crossed(), "3,7").with_env(&format!("SLURM_JOB_GPUS={job}"));
         srun.meddle = |task| task.mps.reaches.replace(DaemonOwner::User).is_none();

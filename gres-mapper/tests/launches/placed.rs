@@ -170,10 +170,6 @@ fn cpus_moves_tasks_unless_the_user_listed_theirs() {
     };
     assert_eq!(cpus("-n2", "per-task,cpus,strict"), "1 0");
     assert_eq!(cpus("-n2 --cpu-bind=none", "per-task,cpus,strict"), "1 0");
-    assert_eq!(
-        cpus("-n2 --cpu-bind=none", "default=auto,cpus,strict"),
-        "0-1 0-1"
-    );
     assert_eq!(cpus("-n2 --cpu-bind=map_cpu:0,1", "per-task,cpus"), "0 1");
     assert_eq!(cpus("-n1", "per-task,cpus,strict"), "0-1");
 }

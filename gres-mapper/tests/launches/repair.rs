@@ -1,6 +1,6 @@
 //! `repair` gives each task the GPUs that its Slurm flags asked for.
 
-use gres_mapper::mapping::audit::Entry;
+use gres_mapper::slurm::log::Entry;
 
 use crate::harness::{Srun, gres};
 use crate::nodes::{crossed, unconstrained};

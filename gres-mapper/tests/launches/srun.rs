@@ -255,11 +255,6 @@ fn a_wrong_line_is_an_error_that_names_the_cause() {
         (srun(""), "", "has no GPU"),
         (srun("").slurm("23.02".parse().unwrap()), "0", "older"),
         (
-            srun("").site_default("by-rank".parse().unwrap()),
-            "0",
-            "cannot be a default",
-        ),
-        (
             srun("").step_cpus("47-48".parse().unwrap()),
             "0",
             "the node has '0-47'",

@@ -17,9 +17,10 @@ use crate::ffi::headers;
 
 static LAUNCH: OnceLock<Launch> = OnceLock::new();
 
-/// In `init`, since Slurm then removes the variable.
+/// In `init`, before Slurm removes the variables with this prefix. Slurm misses one that follows another, so we remove ours.
 pub(crate) fn keep_launch(spank: &SpankHandle) {
     let text = spank.getenv(Launch::VARIABLE).ok().flatten();
+    let _ = spank.unsetenv(Launch::VARIABLE);
     if let Some(launch) = text.as_deref().and_then(Launch::parse) {
         let _ = LAUNCH.set(launch);
     }

@@ -1,56 +1,9 @@
-//! A word means one thing, whoever asked. A site's default differs only in what it leaves alone.
+//! Variables that the user or another plugin has set, and devices that limit what a mode can do.
 
-use gres_mapper::slurm::SiteArgument;
 use gres_mapper::{Vendor, examples};
 
 use crate::harness::Srun;
 use crate::nodes::{crossed, intel, mig, unconstrained};
-
-#[test]
-fn the_flag_and_a_default_give_the_same_tasks() {
-    let amd = examples::node("lumi-g").unwrap();
-    for node in [crossed(), unconstrained(), mig(), intel(), amd] {
-        for variables in [
-            "",
-            "HIP_VISIBLE_DEVICES=1",
-            "HIP_VISIBLE_DEVICES=0,1,2,3 RANK=9",
-        ] {
-            let srun = Srun::on(node.clone(), "1,2,3,5").with_env(variables);
-            for flags in [
-                "-n1",
-                "-n4",
-                "-n3 --gpu-bind=none",
-                "-n2 --gpus-per-task=2",
-                "-n4 --ntasks-per-gpu=1",
-            ] {
-                for words in ["repair", "auto", "auto,cpus,nic", "uuid"] {
-                    let by_default = srun.run(flags, &format!("default={words}"));
-                    assert_eq!(
-                        by_default.tasks,
-                        srun.run(flags, words).tasks,
-                        "{flags} {words} {variables}"
-                    );
-                }
-            }
-        }
-    }
-}
-
-#[test]
-fn words_that_would_break_working_jobs_are_no_default() {
-    for words in ["by-rank", "per-task,cpus", "torch", "auto,local-rank"] {
-        let error = SiteArgument::parse(&format!("default={words}"))
-            .unwrap_err()
-            .to_string();
-        assert!(
-            error.contains("use default=repair or default=auto")
-                && error.contains("SLURM_GPU_REMAP=")
-        );
-    }
-    for words in ["repair", "auto,cpus,nic", "audit", "off", "strict"] {
-        assert!(SiteArgument::parse(&format!("default={words}")).is_ok());
-    }
-}
 
 #[test]
 fn a_users_choice_of_some_gpus_stays_and_the_tasks_are_not_placed() {
@@ -100,10 +53,11 @@ fn only_the_flag_writes_a_variable_that_gres_conf_turns_off() {
             srun.run("-n1", "repair").values("CUDA_VISIBLE_DEVICES"),
             [by_flag]
         );
-        for words in ["default=repair", "default=auto"] {
-            let flags = "-n2 --gpus-per-task=1";
-            assert_eq!(srun.run(flags, words).uses, srun.run(flags, "off").uses);
-        }
+        let flags = "-n2 --gpus-per-task=1";
+        assert_eq!(
+            srun.run(flags, "default=repair").uses,
+            srun.run(flags, "off").uses
+        );
     }
 }
 
@@ -165,7 +119,7 @@ fn a_step_without_gpus_is_left_alone_and_no_file_is_read_for_it() {
     let mut srun = Srun::on(unconstrained(), "");
     assert_eq!(srun.run("-n2", "by-rank,strict").uses, [[0; 0]; 2]);
     srun.is_readable = false;
-    let ended = srun.run("-n2", "default=auto,strict");
+    let ended = srun.run("-n2", "default=repair");
     assert_eq!(ended.tasks, srun.run("-n2", "default=off").tasks);
     assert_eq!(ended.uses[0].len(), 8);
 }
