@@ -130,8 +130,10 @@ fn subsets(count: usize) -> impl Iterator<Item = Vec<u32>> {
 }
 
 fn assert_repaired(machine: &Machine, held: &[u32], tasks: usize) {
+    // The default keeps Slurm's numbers, which are right only if gres.conf lists all GPUs in PCI order.
+    let default = (machine.by_index == machine.by_pci).then_some("default=repair");
     for binding in Binding::ALL {
-        for words in ["repair", "default=repair"] {
+        for words in ["repair"].into_iter().chain(default) {
             for (used, meant) in map(machine, held, binding, tasks, words) {
                 let order = &machine.by_index;
                 assert_eq!(
