@@ -38,9 +38,7 @@ on, add the line in %{_datadir}/%{name}/%{name}.conf to plugstack.conf.
 
 %install
 packaging/stage %{buildroot} %{_libdir} %{slurm}
-rm %{buildroot}%{_docdir}/%{name}/{LICENSE,copyright,THIRD-PARTY.yaml}
-# The documentation links to the licence.
-ln -s ../../licenses/%{name}/LICENSE %{buildroot}%{_docdir}/%{name}/LICENSE
+rm %{buildroot}%{_docdir}/%{name}/copyright %{buildroot}%{_docdir}/%{name}/THIRD-PARTY.yaml
 
 %check
 %{buildroot}%{_bindir}/%{name} explain | grep -q 'Stock Slurm loses GPU 1'

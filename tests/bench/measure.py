@@ -92,10 +92,12 @@ def launch():
 
 
 def default():
-    """On GPUs 1, 2, 3 and 7 the default has to change every task of this step."""
+    """Slurm is right on the whole node. On GPUs 1, 2, 3 and 7, the default has to change every task."""
+    setting, rounds = (f"{LOADED} default=repair", "true"), {8: 500, 480: 100}
+    compare_launches({"`default=repair`, where Slurm is right": setting}, rounds)
     subprocess.run("scancel -u user; sleep 1; leave-free 1,2,3,7", shell=True, check=True, user=2000)
     allocate(4)
-    compare_launches({"`default=repair`": (f"{LOADED} default=repair", "true")}, {8: 500, 480: 80})
+    compare_launches({"`default=repair`, every task corrected": setting}, rounds)
 
 
 def costliest():
