@@ -122,7 +122,8 @@ def hook_costs(tasks, plugstack, flag):
 
 def hooks():
     variants = {name: (TIMED, flag) for name, flag in MODES.items()} | {
-        "ten `spank_setenv` in C": (f"{TIMED} floor", "")
+        "`default=repair`": (f"{TIMED} default=repair", ""),
+        "ten `spank_setenv` in C": (f"{TIMED} floor", ""),
     }
     totals, faults, profile = {}, {}, {}
     for tasks, rounds in {1: 40, 8: 30, 48: 15, 480: 3}.items():

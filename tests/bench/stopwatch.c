@@ -40,9 +40,10 @@ static int pass(const char *name, spank_t spank, int count, char **arguments)
 	if (!plugin)
 		plugin = dlopen("/opt/gpu_remap.so", RTLD_NOW);
 	int (*hook)(spank_t, int, char **) = dlsym(plugin, name);
-	if (count > 0 && !strcmp(name, "slurm_spank_task_init"))
+	int is_floor = count > 0 && !strcmp(arguments[0], "floor");
+	if (is_floor && !strcmp(name, "slurm_spank_task_init"))
 		hook = set_ten;
-	else if (count > 0)
+	else if (is_floor)
 		return 0;
 	long earlier = faults();
 	access("/hook-begins", F_OK);
