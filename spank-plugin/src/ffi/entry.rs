@@ -7,6 +7,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
 
 use slurm_spank::spank_sys::{spank_option, spank_option_register, spank_t};
 use slurm_spank::{Context, LogLevel, OptionCache, init_spank_handle, spank_log};
@@ -69,7 +70,8 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
     }
     // SAFETY: the caller vouches for `count` C strings.
     let texts = (0..count).map(|at| unsafe { text(*arguments.offset(at as isize)) });
-    let config = Config::new(&texts.collect::<Vec<_>>());
+    static CONFIG: OnceLock<Config> = OnceLock::new();
+    let config = CONFIG.get_or_init(|| Config::new(&texts.collect::<Vec<_>>()));
 
     let place = || match context {
         Context::Local | Context::Allocator => {
@@ -85,11 +87,11 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         config.panic_if_told(&format!("{context:?}{hook:?}"));
         match hook {
             Hook::Init => crate::init(&handle, place()),
-            Hook::InitPostOpt => crate::init_post_opt(&handle, &config, place()),
-            Hook::LocalUserInit => crate::local_user_init(&handle, &config, &layout),
-            Hook::UserInit => crate::user_init(&handle, &config),
-            Hook::TaskPostFork => crate::task_post_fork(&handle, &config),
-            Hook::TaskInit => crate::task_init(&handle, &config),
+            Hook::InitPostOpt => crate::init_post_opt(&handle, config, place()),
+            Hook::LocalUserInit => crate::local_user_init(&handle, config, &layout),
+            Hook::UserInit => crate::user_init(&handle, config),
+            Hook::TaskPostFork => crate::task_post_fork(&handle, config),
+            Hook::TaskInit => crate::task_init(&handle, config),
             Hook::Exit => crate::exit(&handle),
         }
     };
@@ -99,7 +101,7 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
         Context::Local | Context::Allocator | Context::Remote
     );
     if has_work && catch_unwind(AssertUnwindSafe(run)).is_err() {
-        crate::recover(hook, &handle, &config);
+        crate::recover(hook, &handle, config);
     }
 }
 
