@@ -138,10 +138,10 @@ def test_the_rpm_has_every_part_and_needs_slurms_library(as_root, build):
     assert {
         "/usr/bin/gpu-remap",
         "/usr/lib64/slurm/gpu_remap.so",
-        "/usr/share/licenses/gpu-remap/THIRD-PARTY.yaml",
         "/usr/share/gpu-remap/apptainer.env",
         "/usr/share/man/man1/gpu-remap.1.gz",
     } <= set(run("rpm", "-qpl", rpm).stdout.split())
+    assert "/THIRD-PARTY.yaml" in run("rpm", "-qp", "--licensefiles", rpm).stdout
     glibc = re.findall(r"GLIBC_2\.(\d+)", run("rpm", "-qp", "--requires", rpm).stdout)
     assert max(map(int, glibc)) <= 28
     assert set(run("rpm", "-qpl", source).stdout.split()) == {"gpu-remap-0.2.0.tar.gz", "gpu-remap.spec"}
