@@ -24,8 +24,10 @@ def environment(report: Report) -> dict[str, str]:
     return {name: "" if VARYING.fullmatch(name) else value for name, value in pairs if name not in OF_THE_LAB}
 
 
-def by_default(step: Step, run: Run, inherited: set[str]) -> Iterator[str]:
-    """`inherited` are the variables that an outer task has handed on, and that the default may have corrected there."""
+def by_default(step: Step, run: Run, opts_out: bool) -> Iterator[str]:
+    """A step that opts out with `--gpu-remap=off` must keep stock Slurm's environment, even where that is wrong."""
+    # Slurm does not write this variable in a batch script. It has the value of the task that submitted the job.
+    inherited = {"SLURM_STEP_GPUS"} if opts_out and step.trial.job.shape == "submit" else set()
     if run.said(""):
         yield "A DEFAULT PRINTED SOMETHING"
     for stock, ours in zip(step.stock, step.reports, strict=False):
@@ -35,6 +37,8 @@ def by_default(step: Step, run: Run, inherited: set[str]) -> Iterator[str]:
         changed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)} - inherited
         if changed - SLURMS_OWN:
             yield f"A DEFAULT CHANGED {' '.join(sorted(changed - SLURMS_OWN))}"
+        elif opts_out:
+            yield from ["AN UNMAPPED STEP DIFFERS"] * bool(changed)
         elif changed:
             yield from corrected(step, stock, after, changed)
         elif is_wrong(step, stock) and (step.trial.srun_has_plugin or not step.binding):

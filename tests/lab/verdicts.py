@@ -49,9 +49,7 @@ def judge(trial: Trial, stock: Run, run: Run) -> Iterator[str]:
         if not step.held <= set(trial.free[name]):
             yield "THE LAB GAVE OTHER GPUS"
         elif trial.by == "default":
-            # Slurm does not write this variable in a batch script, which has that of the task that submitted it.
-            is_submitted = trial.job.shape == "submit" and role == "unmapped"
-            yield from by_default(step, run, {"SLURM_STEP_GPUS"} if is_submitted else set())
+            yield from by_default(step, run, opts_out=role == "unmapped")
         elif role == "unmapped" or trial.by == "nobody":
             yield from unmapped(step)
         else:
