@@ -55,7 +55,9 @@ def test_every_subset_has_the_same_variables_with_none_as_without_a_binding(lab,
     for held in subsets(8):
         cluster.run("scancel -u user; while [[ $(squeue -h) ]]; do sleep 0.02; done")
         cluster.leave_free(held)
-        plain, unbound = cluster.steps(f"-n2 --gpus={len(held)}", ["-n2 task-report", "-n2 --gpu-bind=none task-report"])
+        plain, unbound = cluster.steps(
+            f"-n2 --gpus={len(held)}", ["-n2 task-report", "-n2 --gpu-bind=none task-report"]
+        )
         assert five(plain.reports[0]) == dict.fromkeys(FIVE[:4], listed(range(len(held)))) | {FIVE[4]: listed(held)}
         is_unset_by_slurm = min(held) >= len(held)
         assert list(map(five, unbound.reports)) == [{} if is_unset_by_slurm else five(plain.reports[0])] * 2, held

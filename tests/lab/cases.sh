@@ -33,8 +33,9 @@ try() {
   local status
   echo "@@ $1 $2"
   rm -f report.*
-  eval "$3" 2>&1 </dev/null
+  eval "$3" >output 2>&1 </dev/null
   status=$?
+  cat output
   # A task that was meant to die is no failure.
   [[ -e report.died ]] && ((status == 1)) && status=0
   ((status == 0)) || scancel -p "$SLURM_PARTITION"
@@ -43,3 +44,6 @@ try() {
   echo "@@ status $status"
   return $status
 }
+
+# Whether slurmctld refused the last job that was tried.
+was_refused() { grep -q 'Requested node configuration is not available' output; }

@@ -14,6 +14,9 @@ SELECTORS = {"CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK",
 SLURMS_OWN = SELECTORS | {"SLURM_STEP_GPUS"}
 # Their values differ between any two runs of a job. Only their presence is compared.
 VARYING = re.compile(r"SLURMD?_.*(JOB_?ID|STEP_?ID|PORT|PID|_TIME|SLUID|PRIO_PROCESS).*|SRUN_DEBUG")
+# srun's threads for the components of a heterogeneous step share one environment. Whether one component gets these
+# variables of another is a race, also with no plugin (13 of 150 launches on 24.11).
+RACING = re.compile(r"SLURM_(.*_(HET|PACK)_GROUP_\d+|DISTRIBUTION|CPUS_PER_TASK)")
 # The stock run opts out with this, and only there is a late task marked.
 OF_THE_LAB = {"SLURM_GPU_REMAP", "WAS_AWAITED"}
 
@@ -35,6 +38,8 @@ def by_default(step: Step, run: Run, opts_out: bool) -> Iterator[str]:
             yield "A DEFAULT CHANGED A BINDING"
         before, after = environment(stock), environment(ours)
         changed = {name for name in before.keys() | after.keys() if before.get(name) != after.get(name)} - inherited
+        if step.trial.job.shape.startswith("het"):
+            changed = {name for name in changed if not RACING.fullmatch(name)}
         if changed - SLURMS_OWN:
             yield f"A DEFAULT CHANGED {' '.join(sorted(changed - SLURMS_OWN))}"
         elif opts_out:
