@@ -56,7 +56,7 @@ def test_another_jobs_gpu_behind_the_users_hip_list(spied):
     cluster = spied("mi300", constrain="no", vendors=True)
     job = Judged(cluster, "-n2 --gpus=4", "repair", variables={"HIP_VISIBLE_DEVICES": "0"}, constrained=False)
     assert "FOREIGN GPU" in job.with_values("ROCR_VISIBLE_DEVICES", ["0,2,3,7"])
-    assert job.with_values("hip", ["128"]) == {"THE REAL HIP DISAGREES"}
+    assert job.with_values("hip", ["128"]) == {"THE REAL RUNTIME DISAGREES"}
 
 
 def with_environment(job, **variables):

@@ -13,7 +13,7 @@ HELD = [1, 2, 3, 7]
 
 
 def listed_by_hip(cluster, result):
-    assert result.reports and all(runtimes.real_hip_agrees(cluster.node, report) for report in result.reports)
+    assert result.reports and all(runtimes.real_runtime_agrees(cluster.node, report) for report in result.reports)
     minors = cluster.node["slurm_minors"]
     return [[minors.index(minor) for minor in runtimes.numbers(report["hip"])] for report in result.reports]
 

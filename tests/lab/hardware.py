@@ -12,7 +12,8 @@ from roots import library
 
 NVIDIA_MAJOR = 195
 DRM_MAJOR = 226
-# The drivers are given these two when they load.
+# The drivers are given these when they load.
+UVM_MAJOR = 507
 CAPABILITY_MAJOR = 508
 KFD_MAJOR = 509
 KFD_SHIM = "/usr/lib/kfd-denial.so"
@@ -38,6 +39,7 @@ def make_dev(root: Path, node: Node) -> None:
     nodes = {"null": (1, 3), "zero": (1, 5), "random": (1, 8), "urandom": (1, 9), "tty": (5, 0)}
     for gpu in gpus_of(node, "nvidia"):
         nodes |= {"nvidiactl": (NVIDIA_MAJOR, 255), f"nvidia{gpu['minor']}": (NVIDIA_MAJOR, gpu["minor"])}
+        nodes |= {"nvidia-uvm": (UVM_MAJOR, 0), "nvidia-uvm-tools": (UVM_MAJOR, 1)}
         for instance in gpu.get("instances", []):
             nodes |= {f"nvidia-caps/nvidia-cap{minor}": (CAPABILITY_MAJOR, minor) for minor in instance["caps"]}
     nodes |= {f"dri/renderD{minor}": (DRM_MAJOR, minor) for gpu in node["gpus"] for minor in render_minors(node, gpu)}
@@ -95,6 +97,9 @@ def make_pci_device(sysfs: Path, device: Node, vendor: str, pci_class: str) -> P
     facts["local_cpus"] = ",".join(f"{mask >> at & 0xFFFFFFFF:08x}" for at in words)
     for name, value in facts.items():
         write(folder / name, f"{value}\n")
+    # NVIDIA's libraries look for their GPUs here. The header has the vendor at byte 0, and the class at byte 9.
+    header = int(vendor, 16).to_bytes(2, "little") + bytes(7) + int(pci_class, 16).to_bytes(3, "little")
+    (folder / "config").write_bytes(header.ljust(256, b"\0"))
     link(sysfs / "bus/pci/devices" / device["pci"], folder)
     return folder
 
@@ -137,8 +142,13 @@ def hide_denied_kfd_nodes(root: Path, node: Node) -> None:
     for number, gpu in enumerate(gpus_of(node, "amd"), start=2):
         link(root / f"run/kfd/{number}/properties", root / f"dev/dri/renderD{gpu['minor']}")
     if gpus_of(node, "amd"):
-        copy(library("kfd-denial.c"), root / KFD_SHIM.lstrip("/"))
-        write(root / "etc/ld.so.preload", f"{KFD_SHIM}\n")
+        copy(library("amd/kfd-denial.c"), root / KFD_SHIM.lstrip("/"))
+        preload(root, KFD_SHIM)
+
+
+def preload(root: Path, library: str) -> None:
+    with (root / "etc/ld.so.preload").open("a") as file:
+        print(library, file=file)
 
 
 def make_network_cards(sysfs: Path, node: Node) -> None:

@@ -81,7 +81,7 @@ def headers(release: str) -> Path:
 
 def library(name: str) -> Path:
     """Return the shared library of this C file of the lab, compiled once for each text of it."""
-    file = Path(__file__).with_name(name)
+    file = Path(__file__).parent / name
     built = CACHE / f"{file.stem}-{hashlib.sha256(file.read_bytes()).hexdigest()[:12]}.so"
     if not built.exists():
         sh("cc", "-shared", "-fPIC", file, "-o", built.with_suffix(".new"))

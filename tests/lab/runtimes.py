@@ -49,9 +49,12 @@ def hip(node: Node, report: Report) -> list[int]:
     return [gpu["minor"] for gpu in pick(rocr(node, report), selection, skips_repeats=True)]
 
 
-def real_hip_agrees(node: Node, report: Report) -> bool:
-    """For a report as its task wrote it, in a lab with the real HIP."""
-    return report["hip"] == ",".join(map(str, hip(node, report)))
+def real_runtime_agrees(node: Node, report: Report) -> bool:
+    """For a report as its task wrote it, in a lab with the real HIP or the real CUDA."""
+    if "hip" in report:
+        return report["hip"] == ",".join(map(str, hip(node, report)))
+    addresses = {gpu["minor"]: gpu["pci"] for gpu in node["gpus"]}
+    return report["cuda"] == ",".join(addresses[minor] for minor in cuda(node, report))
 
 
 def rocm(node: Node, report: Report) -> list[int]:

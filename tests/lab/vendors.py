@@ -1,4 +1,7 @@
-"""AMD's real HIP and NVIDIA's real MPS daemon, from Debian. They are unpacked into the cache, and run with no GPU."""
+"""The vendors' real programs, from Debian: AMD's HIP, and NVIDIA's libcuda, NVML, nvidia-smi and MPS.
+
+They are unpacked into the cache. Each runs with no GPU, over a stand-in for its kernel driver.
+"""
 
 from __future__ import annotations
 
@@ -6,64 +9,103 @@ import hashlib
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from filesystem import mount, sh, sh_quietly, write
+from hardware import gpus_of, preload
+from judge import Node
 from roots import CACHE, KEYRING, prepare
 
 HERE = Path(__file__).resolve().parent
-INSIDE = "/opt/vendors"
-LIBRARIES = f"{INSIDE}/usr/lib/x86_64-linux-gnu"
+AMD = "/opt/amd"
+AMD_LIBRARIES = f"{AMD}/usr/lib/x86_64-linux-gnu"
 # For a program of the 26.05 root that is to load the real HIP itself.
-WITH_HIP = f"LD_LIBRARY_PATH={LIBRARIES} LD_PRELOAD={INSIDE}/kfd.so HSA_DISABLE_IMAGE=1"
-PROGRAMS = ("hip-devices", "cuda-status", "usr/bin/nvidia-cuda-mps-control", "usr/sbin/nvidia-cuda-mps-server")
+WITH_HIP = f"LD_LIBRARY_PATH={AMD_LIBRARIES} LD_PRELOAD={AMD}/kfd.so HSA_DISABLE_IMAGE=1"
+
+NVIDIA = "/opt/nvidia"
+NVIDIA_LIBRARIES = f"{NVIDIA}/usr/lib/x86_64-linux-gnu/nvidia/current"
+NVIDIA_PROGRAMS = (
+    "cuda-devices",
+    "usr/bin/nvidia-cuda-mps-control",
+    "usr/sbin/nvidia-cuda-mps-server",
+    "usr/lib/nvidia/current/nvidia-smi",
+)
+# In the source of NVIDIA's open kernel modules.
+NVIDIA_HEADERS = (
+    "src/common/sdk/nvidia/inc",
+    "src/nvidia/arch/nvalloc/unix/include",
+    "kernel-open/common/inc",
+    "kernel-open/nvidia-uvm",
+)
 
 
-def unpack(folder: Path) -> None:
+def apt_get(scratch: Path, release: str) -> list[str]:
+    """A command that downloads into `scratch`, from the Debian suite that has this release of Slurm."""
+    root = prepare(release)
+    line = (root / "etc/apt/sources.list").read_text().strip().replace("deb ", f"[signed-by={root / KEYRING}] ")
+    write(scratch / "list", f"deb {line} non-free\ndeb-src {line} contrib\n")
+    write(scratch / "status", "")
+    (scratch / "own").mkdir()
+    places = {"Etc::SourceList": "list", "Etc::SourceParts": "own", "State::Lists": "own", "State::status": "status"}
+    apt = ["env", "-C", str(scratch), "apt-get", "-oAPT::Sandbox::User=root", f"-oDir::Cache={scratch}"]
+    apt += [f"-oDir::{key}={scratch}/{to}" for key, to in places.items()]
+    sh_quietly(*apt, "update")
+    return apt
+
+
+def download_amd(scratch: Path, _: Path) -> None:
     """HIP comes with all that it needs, the C library too, so that it runs in the root of any release."""
-    root = prepare("26.05")
-    with tempfile.TemporaryDirectory() as scratch:
-        line = (root / "etc/apt/sources.list").read_text().strip()
-        write(Path(scratch, "list"), line.replace("deb ", f"deb [signed-by={root / KEYRING}] ") + " non-free\n")
-        write(Path(scratch, "status"), "")
-        Path(scratch, "own").mkdir()
-        places = {
-            "Etc::SourceList": "list",
-            "Etc::SourceParts": "own",
-            "State::Lists": "own",
-            "State::status": "status",
-        }
-        apt = ["env", "-C", scratch, "apt-get", "-oAPT::Sandbox::User=root", f"-oDir::Cache={scratch}"]
-        apt += [f"-oDir::{key}={scratch}/{to}" for key, to in places.items()]
-        sh_quietly(*apt, "update")
-        plan = subprocess.check_output([*apt, "install", "--no-install-recommends", "-s", "libamdhip64-6"], text=True)
-        needed = [line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")]
-        sh_quietly(*apt, "download", *needed, "nvidia-cuda-mps", "libcuda1")
-        for package in Path(scratch).glob("*.deb"):
-            sh("dpkg", "-x", package, folder)
+    apt = apt_get(scratch, "26.05")
+    plan = subprocess.check_output([*apt, "install", "--no-install-recommends", "-s", "libamdhip64-6"], text=True)
+    sh_quietly(*apt, "download", *(line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")))
 
 
-def build(folder: Path) -> None:
+def build_amd(folder: Path) -> None:
     # The kernel's header asks for one of libdrm's, and needs only the kernel's types from it.
     write(folder / "include/drm/drm.h", "#include <linux/types.h>\n")
     (folder / "links/0").mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", f"-I{folder}/include", f'-DONE_LINK="{INSIDE}/links"']
-    sh("cc", *flags, HERE / "kfd-driver.c", "-o", folder / "kfd.so")
-    loader = f"-Wl,--dynamic-linker={LIBRARIES}/ld-linux-x86-64.so.2"
-    sh("cc", HERE / "hip-devices.c", loader, "-o", folder / "ask-hip")
-    write(folder / "hip-devices", f"#!/bin/sh\n{WITH_HIP} exec {INSIDE}/ask-hip\n")
+    flags = ["-shared", "-fPIC", f"-I{folder}/include", f'-DONE_LINK="{AMD}/links"']
+    sh("cc", *flags, HERE / "amd/kfd-driver.c", "-o", folder / "kfd.so")
+    loader = f"-Wl,--dynamic-linker={AMD_LIBRARIES}/ld-linux-x86-64.so.2"
+    sh("cc", HERE / "amd/hip-devices.c", loader, "-o", folder / "ask-hip")
+    write(folder / "hip-devices", f"#!/bin/sh\n{WITH_HIP} exec {AMD}/ask-hip\n")
     (folder / "hip-devices").chmod(0o755)
-    sh("cc", HERE / "cuda-status.c", f"-Wl,-rpath={LIBRARIES}/nvidia/current", "-o", folder / "cuda-status")
 
 
-def prepare_vendors() -> Path:
-    folder = CACHE / "vendors"
+def download_nvidia(scratch: Path, folder: Path) -> None:
+    """The driver's structures change between versions, so the programs and the headers come from one suite."""
+    apt = apt_get(scratch, "24.11")
+    sh_quietly(*apt, "download", "libcuda1", "libnvidia-ml1", "nvidia-smi", "nvidia-cuda-mps")
+    sh_quietly(*apt, "source", "--download-only", "nvidia-open-gpu-kernel-modules")
+    (folder / "source").mkdir()
+    wanted = ["--wildcards", *(f"*/{directory}" for directory in NVIDIA_HEADERS)]
+    sh("tar", "--strip-components=1", "-C", folder / "source", "-xf", *scratch.glob("*.orig.tar.*z"), *wanted)
+
+
+def build_nvidia(folder: Path) -> None:
+    (library,) = folder.rglob("libcuda.so.*.*")
+    flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror"]
+    flags += [f'-DDRIVER_VERSION="{library.name.removeprefix("libcuda.so.")}"']
+    flags += [f"-isystem{folder}/source/{directory}" for directory in NVIDIA_HEADERS]
+    sh("cc", *flags, *sorted(HERE.glob("nvidia/driver/*.c")), "-o", folder / "driver.so")
+    # It loads the stand-in itself, so that it also works in a container.
+    linking = [f"-L{folder}", "-Wl,--no-as-needed", "-l:driver.so", f"-Wl,-rpath={NVIDIA}:{NVIDIA_LIBRARIES}"]
+    sh("cc", HERE / "nvidia/cuda-devices.c", *linking, "-o", folder / "cuda-devices")
+
+
+def cached(vendor: str, download: Callable[[Path, Path], None], build: Callable[[Path], None]) -> Path:
+    """The vendor's directory in the cache. It is downloaded once, and built again whenever our sources change."""
+    folder = CACHE / vendor
     if not (folder / ".ready").exists():
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
-        unpack(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            download(Path(scratch), folder)
+            for package in Path(scratch).glob("*.deb"):
+                sh("dpkg", "-x", package, folder)
         (folder / ".ready").touch()
-    sources = b"".join((HERE / name).read_bytes() for name in ("kfd-driver.c", "hip-devices.c", "cuda-status.c"))
+    sources = b"".join(file.read_bytes() for file in [Path(__file__), *sorted(HERE.glob(f"{vendor}/**/*.[ch]"))])
     stamp = folder / f".built-{hashlib.sha256(sources).hexdigest()[:12]}"
     if not stamp.exists():
         for older in folder.glob(".built-*"):
@@ -73,7 +115,25 @@ def prepare_vendors() -> Path:
     return folder
 
 
-def add_vendors(root: Path) -> None:
-    mount(root / INSIDE.lstrip("/"), "--bind", "--read-only", prepare_vendors())
-    for program in PROGRAMS:
-        (root / "usr/bin" / Path(program).name).symlink_to(f"{INSIDE}/{program}")
+def prepare_vendors(node: Node) -> dict[str, Path]:
+    """The directories that the node's GPUs need, by their path inside the lab."""
+    folders = {}
+    if gpus_of(node, "amd"):
+        folders[AMD] = cached("amd", download_amd, build_amd)
+    if gpus_of(node, "nvidia"):
+        folders[NVIDIA] = cached("nvidia", download_nvidia, build_nvidia)
+    return folders
+
+
+def add_vendors(root: Path, node: Node) -> None:
+    folders = prepare_vendors(node)
+    for inside, folder in folders.items():
+        mount(root / inside.lstrip("/"), "--bind", "--read-only", folder)
+    if AMD in folders:
+        (root / "usr/bin/hip-devices").symlink_to(f"{AMD}/hip-devices")
+    if NVIDIA in folders:
+        preload(root, f"{NVIDIA}/driver.so")
+        for program in NVIDIA_PROGRAMS:
+            (root / "usr/bin" / Path(program).name).symlink_to(f"{NVIDIA}/{program}")
+        for library in ("libcuda.so.1", "libnvidia-ml.so.1"):
+            (root / "usr/lib/x86_64-linux-gnu" / library).symlink_to(f"{NVIDIA_LIBRARIES}/{library}")

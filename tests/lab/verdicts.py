@@ -13,7 +13,7 @@ from afterwards import containers, scripts
 from choices import is_as_in_mode, users_choice
 from defaults import by_default
 from judge import Report
-from runtimes import real_hip_agrees
+from runtimes import real_runtime_agrees
 from trials import Run, Step, Trial
 
 # What a mapping may export, or a container or runtime may read.
@@ -23,8 +23,8 @@ TELLING = re.compile("GPU_REMAP|ENV_|_VISIBLE_DEVICES|DEVICE_ORD|ZE_|RANK|WORLD_
 def judge(trial: Trial, stock: Run, run: Run) -> Iterator[str]:
     before, after = stock.steps(), run.steps()
     reports = [report for on_node in (*before.values(), *after.values()) for report in on_node]
-    if not all(real_hip_agrees(trial.node, report) for report in reports if "hip" in report):
-        yield "THE REAL HIP DISAGREES"
+    if not all(real_runtime_agrees(trial.node, report) for report in reports if report.keys() & {"hip", "cuda"}):
+        yield "THE REAL RUNTIME DISAGREES"
     if trial.by == "exec" and run.said("does not start"):
         yield refusal(trial, stock, run)
         return
