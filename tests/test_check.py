@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import Path
 
 import pytest
 from cluster import PLUGIN, slow
@@ -73,15 +72,6 @@ def test_plugstack_conf(lab, tmp_path):
     }.items():
         cluster.write("/etc/slurm/plugstack.conf", lines)
         assert names(check(cluster)) == expected, lines
-
-
-def test_nvml_confirms_or_contradicts_the_probe(lab, tmp_path):
-    source = (Path(__file__).parent / "stand-ins/nvml.c").read_text()
-    cluster = lab(copy=[f"{compile_c(source, tmp_path / 'nvml.so', '-shared', '-fPIC')}:/opt/libnvidia-ml.so.1"])
-    gpus = "".join(f"{gpu['minor']},{gpu['pci'].upper()},{gpu['uuid']};" for gpu in cluster.node["gpus"])
-    assert "NVML confirms 8 of 8 NVIDIA GPUs" in check(cluster, f"LD_LIBRARY_PATH=/opt GPUS='{gpus}'")["notes"]
-    assert names(check(cluster, f"LD_LIBRARY_PATH=/opt GPUS='5{gpus[1:]}'")) == ["nvml"]
-    assert not check(cluster, "LD_LIBRARY_PATH=/opt")["findings"][0]["certain"]
 
 
 @pytest.mark.any_release

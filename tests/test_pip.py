@@ -10,7 +10,6 @@ import pytest
 from cluster import REPORTED
 from products import PROJECT, TARGET
 from test_install import HELD, run
-from test_runtime import with_stand_ins
 
 pytestmark = [pytest.mark.any_release, pytest.mark.slow]
 
@@ -22,11 +21,11 @@ def installed(folder, source, **options):
 
 
 def assert_it_works(lab, command):
-    cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, bind=command.parent)
+    cluster = lab(plugin=None, vendors=True, bind=command.parent)
     cluster.leave_free(HELD)
     step = f"srun {REPORTED} {command} exec --"
     assert cluster.uses(cluster.run(f"{step} task-report")) == [HELD] * 4
-    assert "tasks 0-3:\nconfirmed: CUDA" in cluster.run(f"{runtimes}{step} {command} show --runtime").out
+    assert "tasks 0-3:\nconfirmed: CUDA" in cluster.run(f"{step} {command} show --runtime").out
 
 
 def test_the_wheel_needs_no_rust_and_no_more_than_glibc_2_28(lab, tmp_path):

@@ -8,7 +8,6 @@ from daemons import CONTROLLER_FOLDER
 from products import PROJECT
 from test_install import HELD, make_for
 from test_packages import PACKAGES, built
-from test_runtime import with_stand_ins
 
 pytestmark = pytest.mark.any_release
 INSTALLED = "/usr/local/lib/slurm/gpu_remap.so"
@@ -25,28 +24,26 @@ def blocks(page, title):
 
 
 def install(lab, build, way):
-    """A cluster with gpu-remap installed in this way, the line for its GPU runtimes, and the command that removes it."""
+    """A cluster with gpu-remap installed in this way, and the command that removes it."""
     by_deb, by_rpm, add_line, _in_opt = blocks("docs/site.md", "Install")
     without_deb, without_rpm = re.findall(r"`(\w+ \S+ gpu-remap)`", section("docs/site.md", "Removal"))
     if way in ("make", "configless"):
-        cluster, runtimes = with_stand_ins(
-            lab, "reversed8", plugin=None, **{"configless": True} if way == "configless" else {}
-        )
+        cluster = lab(plugin=None, vendors=True, **{"configless": True} if way == "configless" else {})
         cluster.run(f"install -D {PLUGIN} {INSTALLED}", root=True)
         _, line = blocks("README.md", "Install")[0].splitlines()[:2]
         if way == "make":
             cluster.run(line.replace("sudo ", ""), root=True)
         else:
             set_line(cluster, way, line.split("'")[1])
-        return cluster, runtimes, f"rm {INSTALLED}"
+        return cluster, f"rm {INSTALLED}"
 
     built(build.release)
-    cluster, runtimes = with_stand_ins(lab, "reversed8", plugin=None, runtimes=True, bind=PACKAGES)
+    cluster = lab(plugin=None, vendors=True, runtimes=True, bind=PACKAGES)
     commands = {"deb": by_deb, "rpm": by_rpm}[way].split("\n", 1)[1]
     # This root has Slurm from Debian's packages, of which rpm knows nothing. Slurm's own have no plugstack.conf.
     commands = commands.replace("rpm -U", "rm /etc/slurm/plugstack.conf; rpm --nodeps -U")
     cluster.run(f"rm /usr/local/bin/gpu-remap; ln -s {PACKAGES.parent} target; set -e; {commands}{add_line}", root=True)
-    return cluster, runtimes, {"deb": without_deb, "rpm": without_rpm}[way]
+    return cluster, {"deb": without_deb, "rpm": without_rpm}[way]
 
 
 def set_line(cluster, way, line):
@@ -63,7 +60,7 @@ def set_line(cluster, way, line):
 @pytest.mark.long
 @pytest.mark.parametrize("way", ["make", "configless", slow("deb"), slow("rpm")])
 def test_from_installing_to_removing(lab, build, way):
-    cluster, runtimes, remove = install(lab, build, way)
+    cluster, remove = install(lab, build, way)
     check, prove, count, confirm = blocks("docs/site.md", "Rolling out")
     audit, repair = re.findall(r"```text\n(.*)\n```", section("docs/site.md", "Rolling out"))
     cluster.run("mkdir -p /var/log/slurm; ln -s ../slurmd-n1.log /var/log/slurm/slurmd.log", root=True)
@@ -87,7 +84,7 @@ def test_from_installing_to_removing(lab, build, way):
         "root",
     ] in counts
     assert re.fullmatch(r"\d+,\d+", asked[asked.index("-j") + 1])
-    assert "tasks 0,1:\nconfirmed: CUDA" in cluster.run(runtimes + confirm).out
+    assert "tasks 0,1:\nconfirmed: CUDA" in cluster.run(confirm).out
 
     set_line(cluster, way, repair)
     result = cluster.srun(REPORTED)

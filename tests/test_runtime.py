@@ -1,15 +1,15 @@
-"""`show --runtime` compares our prediction with a runtime's own answer."""
+"""`show --runtime` and `selftest` over stand-ins for HIP and Level Zero, which can be made to disagree or fail."""
 
 import json
 from pathlib import Path
 
 import pytest
-from cluster import REPORTED, slow
+from cluster import slow
 from products import TARGET, compile_c
 
 pytestmark = pytest.mark.any_release
 HERE = Path(__file__).parent
-LIBRARIES = ("libcuda.so.1", "libamdhip64.so.6", "libze_loader.so.1")
+LIBRARIES = ("libamdhip64.so.6", "libze_loader.so.1")
 
 
 def with_stand_ins(lab, node, **options):
@@ -17,17 +17,18 @@ def with_stand_ins(lab, node, **options):
     built = compile_c((HERE / "stand-ins/runtimes.c").read_text(), TARGET / "runtimes.so", "-shared", "-fPIC")
     copies = [f"{built}:/opt/lib/{name}" for name in LIBRARIES] + [f"{HERE}/gpu/check.py:/opt/check.py"]
     cluster = lab(node, copy=copies, **options)
-    vendor = cluster.node.get("vendor", "nvidia")
-    gpus = cluster.node["gpus"] if vendor == "amd" else sorted(cluster.node["gpus"], key=lambda gpu: gpu["pci"])
-    file = "/dev/nvidia" if vendor == "nvidia" else "/dev/dri/renderD"
+    gpus = cluster.node["gpus"]
+    gpus = gpus if cluster.node["vendor"] == "amd" else sorted(gpus, key=lambda gpu: gpu["pci"])
     items = [
-        f"{file}{gpu['minor']},{gpu['pci']},{gpu.get('uuid', '-')}" for gpu in gpus for _ in range(gpu.get("tiles", 1))
+        f"/dev/dri/renderD{gpu['minor']},{gpu['pci']},{gpu.get('uuid', '-')}"
+        for gpu in gpus
+        for _ in range(gpu.get("tiles", 1))
     ]
     return cluster, f"export LD_LIBRARY_PATH=/opt/lib GPUS='{';'.join(items)}'\n"
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("node", ["misordered8", "amd8", "intel6", slow("mi300")])
+@pytest.mark.parametrize("node", ["amd8", "intel6", slow("mi300")])
 def test_it_confirms_a_mapping_and_says_when_it_cannot(lab, node):
     cluster, setup = with_stand_ins(lab, node)
     cluster.leave_free([1, 4])
@@ -49,31 +50,13 @@ def test_it_confirms_a_mapping_and_says_when_it_cannot(lab, node):
         assert result.code == 1 and said in result.out, before
 
 
-def test_it_shows_the_defect_as_the_runtime_has_it(lab):
-    cluster, setup = with_stand_ins(lab, "reversed8")
-    cluster.leave_free([1, 2, 3, 7])
-    result = cluster.run(f"{setup}srun {REPORTED.removeprefix('-K')} gpu-remap show --runtime", check=False)
-    assert (
-        result.code == 1 and "allocated but hidden" in result.out and "CUDA lists 3 devices, as predicted" in result.out
-    )
-    cluster.run("rm -r /proc/driver/nvidia", root=True)
-    unseen = cluster.run(f"{setup}gpu-remap show --runtime", check=False)
-    assert unseen.code == 1 and "CUDA does not list what was predicted" in unseen.out
-
-
-@pytest.mark.parametrize("node", ["reversed8", slow("amd8")])
-def test_the_check_for_real_gpus_passes_and_fails_with_the_runtime(lab, node):
-    cluster, setup = with_stand_ins(lab, node, programs=True)
-    check = "python3 /opt/check.py gpu-remap"
-    out = cluster.run(setup + check).out
-    assert "first read" in out and "=0,0: " in out
-    if node == "reversed8":
-        lines = [f"0000{gpu['pci'].upper()}, {gpu['uuid']}" for gpu in cluster.node["gpus"]]
-        for listing, verdict in {"\n".join(lines): "ok  ", "\n".join(lines[1:]): "FAIL"}.items():
-            cluster.write("/usr/bin/nvidia-smi", f"#!/bin/sh\necho '{listing}'")
-            assert f"{verdict} the driver's files" in cluster.run(setup + check, check=False).out
-    wrong = cluster.run(f"{setup}REVERSED=1 {check}", check=False)
-    assert wrong.code == 1 and "FAIL no variable" in wrong.out
+def test_selftest_tries_no_mask_that_selects_nothing(lab):
+    """Intel's runtime crashes on such a mask, and so does the stand-in."""
+    cluster, setup = with_stand_ins(lab, "intel6")
+    out = cluster.run(f"{setup}ZE_FLAT_DEVICE_HIERARCHY=FLAT gpu-remap selftest", check=False).out
+    assert "ZE_AFFINITY_MASK=0,12: " in out and "SIGSEGV" not in out and "predicted []" not in out
+    shown = cluster.run(f"{setup}ZE_AFFINITY_MASK=99 gpu-remap show --runtime", check=False)
+    assert shown.code == 1 and "ZE_AFFINITY_MASK selects no device" in shown.out
 
 
 @pytest.mark.slow

@@ -77,7 +77,7 @@ pub struct Inventory {
 impl Inventory {
     pub fn new(process: &Process, here: &NodeView) -> Self {
         let node = &here.node;
-        let view = here.view(&process.env);
+        let view = here.effective_view(&process.env);
         let due = process.due(here);
         let doubt = due.as_ref().err().cloned();
         let due = due.unwrap_or_default();
@@ -173,7 +173,12 @@ fn peers_have_the_rest(process: &Process, due: &[Due], seen: &[Device]) -> bool 
 
 fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {
     let changed = process.changed_selectors(here);
-    if process.slurm.is_none() {
+    if let Some(order) = here.invalid_device_order(&process.env) {
+        format!(
+            "export CUDA_DEVICE_ORDER=PCI_BUS_ID  # or unset it: CUDA does not start with the value '{}'",
+            printable(order)
+        )
+    } else if process.slurm.is_none() {
         "name only GPUs that 'gpu-remap show' lists".to_owned()
     } else if due.iter().any(|one| one.is_misnumbered) {
         "ask an administrator to run 'gpu-remap check' on this node, where Slurm's numbers select other GPUs than it allocates".to_owned()

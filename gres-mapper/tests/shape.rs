@@ -56,6 +56,7 @@ fn every_variable_that_the_plugin_could_meet_is_in_the_table() {
     // Other words in capitals, and a variable of slurmstepd's own.
     let others = [
         "PCI_BUS_ID",
+        "FASTEST_FIRST",
         "COMPOSITE",
         "NVIDIA",
         "WORDS",

@@ -1,7 +1,8 @@
-/* CUDA's driver, HIP and Level Zero's loader, as far as listing devices goes.
+/* HIP and Level Zero's loader, as far as listing devices goes.
  *
  * GPUS is "FILE,PCI,UUID;..." in the runtime's order, with an Intel card once for each tile.
  * STATUS makes it fail to start, and REVERSED makes it a runtime that we have misunderstood. */
+#include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 
 struct gpu { char file[64], pci[16], uuid[64]; };
 static struct gpu gpus[64];
-static int count, has_repeat;
+static int count;
 
 static int start(void)
 {
@@ -25,7 +26,7 @@ static int start(void)
 }
 
 /* Entries count in order, up to the first that is invalid. A repeated one... */
-enum repeat { ENDS_THE_LIST, LEAVES_NONE, IS_SKIPPED };
+enum repeat { ENDS_THE_LIST, IS_SKIPPED };
 static void select_by(const char *variable, enum repeat repeat)
 {
 	if (!getenv(variable))
@@ -42,8 +43,6 @@ static void select_by(const char *variable, enum repeat repeat)
 		if (taken[at]++) {
 			if (repeat == IS_SKIPPED)
 				continue;
-			has_repeat = 1;
-			left = repeat == LEAVES_NONE ? 0 : left;
 			break;
 		}
 		kept[left++] = gpus[at];
@@ -56,22 +55,6 @@ static int get(int *device, int ordinal)
 {
 	*device = getenv("REVERSED") ? count - 1 - ordinal : ordinal;
 	return ordinal < count ? 0 : 101;
-}
-
-int cuInit(unsigned flags)
-{
-	int status = start();
-	select_by("CUDA_VISIBLE_DEVICES", LEAVES_NONE);
-	return status ? status : count ? 0 : has_repeat ? 101 : 100;
-}
-int cuDeviceGetCount(int *answer) { *answer = count; return 0; }
-int cuDeviceGet(int *device, int ordinal) { return get(device, ordinal); }
-int cuDeviceGetPCIBusId(char *text, int size, int device)
-{
-	unsigned domain, bus, slot;
-	sscanf(gpus[device].pci, "%x:%x:%x", &domain, &bus, &slot);
-	snprintf(text, size, "%04X:%02X:%02X.0", domain, bus, slot);
-	return 0;
 }
 
 int hipGetDeviceCount(int *answer)
@@ -103,6 +86,9 @@ int zeInit(uint32_t flags)
 		if (!strcmp(mask, ",,") || strstr(mask, entry))
 			gpus[left++] = gpus[at];
 	}
+	/* compute-runtime 25.44 to 26.31 crashes here. */
+	if (!left)
+		raise(SIGSEGV);
 	count = left;
 	return status;
 }

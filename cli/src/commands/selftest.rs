@@ -73,10 +73,13 @@ pub fn run() -> Verdict {
 fn settings(runtime: Option<&str>, count: usize, uuid: Option<&str>) -> Vec<Setting> {
     let backwards = listed((0..count).rev());
     let last = count - 1;
-    let mut lists: Vec<String> = format!("|0|{last}|{backwards}|{count}|0,{count}|{count},0")
-        .split('|')
-        .map(str::to_owned)
-        .collect();
+    let mut lists = vec![
+        String::new(),
+        "0".to_owned(),
+        last.to_string(),
+        backwards.clone(),
+    ];
+    lists.extend([format!("0,{count}"), format!("{count},0")]);
     let each =
         |lists: &[String], name: Selector, beside: &[(&'static str, &str)]| -> Vec<Setting> {
             let setting = |list: &String| {
@@ -88,22 +91,17 @@ fn settings(runtime: Option<&str>, count: usize, uuid: Option<&str>) -> Vec<Sett
             lists.iter().map(setting).collect()
         };
     if runtime == Some("Level Zero") {
-        let flat = each(
-            &lists,
-            Selector::LevelZero,
-            &[("ZE_FLAT_DEVICE_HIERARCHY", "FLAT")],
-        );
-        lists.push("0.0".to_owned());
+        // It crashes on a mask that selects nothing. A number for a tile may be beyond the cards.
+        let flat = [("ZE_FLAT_DEVICE_HIERARCHY", "FLAT")];
+        let composite = [("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")];
+        let for_cards = [String::new(), "0".to_owned(), "0.0".to_owned(), backwards];
         return [
-            flat,
-            each(
-                &lists,
-                Selector::LevelZero,
-                &[("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")],
-            ),
+            each(&lists, Selector::LevelZero, &flat),
+            each(&for_cards, Selector::LevelZero, &composite),
         ]
         .concat();
     }
+    lists.push(count.to_string());
     lists.extend(["-1", "NoDevFiles", "0,0", "0,", " 0"].map(str::to_owned));
     lists.push(format!("0,-1,{last}"));
     lists.extend(
@@ -111,6 +109,7 @@ fn settings(runtime: Option<&str>, count: usize, uuid: Option<&str>) -> Vec<Sett
             .flat_map(|uuid| [uuid.to_owned(), uuid.chars().take(12).collect()]),
     );
     if runtime == Some("CUDA") {
+        lists.extend(["0 1", "0x1", "0,GPU-0"].map(str::to_owned));
         return each(
             &lists,
             Selector::Cuda,
@@ -188,11 +187,7 @@ fn compare(setting: &Setting) -> Verdict {
     let runtime = &shown["runtime"];
     let predicted = &runtime["predicted"];
     let (agrees, seen) = match runtime["error"].as_str() {
-        // Level Zero does not start where its mask leaves no device.
-        Some(error) => (
-            runtime["name"] == "Level Zero" && !setting.is_empty() && predicted[0].is_null(),
-            error.to_owned(),
-        ),
+        Some(error) => (false, error.to_owned()),
         None => (
             runtime["agrees"] == true,
             format!(

@@ -1,7 +1,7 @@
 //! What a process has gathered about its node.
 
 use super::Met;
-use crate::runtime::View;
+use crate::runtime::{View, invalid_device_order};
 use crate::{CpuSet, DeviceFile, Environment, MpsFacts, Node, Vendor};
 
 /// The node, and what of it this process can open.
@@ -70,6 +70,20 @@ impl NodeView {
             .iter()
             .filter(|gres| gres.is_among(&self.open));
         open.count()
+    }
+
+    /// The value of `CUDA_DEVICE_ORDER` in `env`, if it keeps CUDA from starting here.
+    pub fn invalid_device_order<'a>(&self, env: &'a Environment) -> Option<&'a str> {
+        invalid_device_order(self.vendor()?, env)
+    }
+
+    /// What a program with this environment really finds: its [`view`](Self::view), or nothing if CUDA does not start.
+    pub fn effective_view<'a>(&'a self, env: &'a Environment) -> View<'a> {
+        let mut view = self.view(env);
+        if self.invalid_device_order(env).is_some() {
+            view.devices.clear();
+        }
+        view
     }
 
     /// What that runtime lists for a process with this environment.

@@ -85,11 +85,12 @@ fn give_gpus<'a>(
 /// A step without GPUs may still be able to open some.
 fn hide_all(plan: &Plan, task: &Task, mapping: &mut Mapping) {
     let node = plan.node;
-    for vendor in [Vendor::Nvidia, Vendor::Amd, Vendor::Intel] {
+    // Intel has no way to hide them: Level Zero takes an empty mask for all, and crashes on one that selects nothing.
+    for vendor in [Vendor::Nvidia, Vendor::Amd] {
         let mut managed = node.gres.iter().filter_map(|gres| node.gpu_of(gres));
         let present = runtime_devices(node, vendor, &task.open, &task.env).len();
         if managed.any(|gpu| gpu.vendor == vendor) && present > 0 {
-            let nothing = Change::set(vendor.selector().name(), vendor.nothing(present));
+            let nothing = Change::set(vendor.selector().name(), "");
             mapping.changes.push(nothing);
         }
     }

@@ -33,16 +33,6 @@ impl Vendor {
         self != Self::Intel
     }
 
-    /// The value of the selector that hides all `count` devices.
-    pub(crate) fn nothing(self, count: usize) -> String {
-        // Level Zero takes an empty mask for all, and skips an entry that is out of range.
-        if self == Self::Intel {
-            count.to_string()
-        } else {
-            String::new()
-        }
-    }
-
     /// What becomes of `other`, a variable in use, when `selector` selects the devices numbered `ordinals`.
     pub(crate) fn beside(
         self,
@@ -106,4 +96,11 @@ pub(crate) fn counts_whole_cards(env: &Environment) -> bool {
 pub(crate) fn order_is_known(vendor: Vendor, gpus: &[&Gpu], device_order: Option<&str>) -> bool {
     let is_one_model = gpus.iter().all(|gpu| gpu.model == gpus[0].model);
     vendor != Vendor::Nvidia || is_one_model || device_order == Some("PCI_BUS_ID")
+}
+
+/// The value of `CUDA_DEVICE_ORDER`, if CUDA does not know it. CUDA then fails to start, and finds no GPU.
+pub fn invalid_device_order(vendor: Vendor, env: &Environment) -> Option<&str> {
+    let order = env.get("CUDA_DEVICE_ORDER")?;
+    let is_known = ["FASTEST_FIRST", "PCI_BUS_ID"].contains(&order);
+    (vendor == Vendor::Nvidia && !is_known).then_some(order)
 }

@@ -74,7 +74,7 @@ impl<'a> View<'a> {
         let reader = if vendor == Vendor::Amd {
             Reader::Rocr
         } else {
-            Reader::Cuda
+            Reader::for_cuda(env.get(Selector::Cuda.name()).unwrap_or(""))
         };
         view.select(reader, vendor.selector(), env, |entry| {
             let listed = node
@@ -83,7 +83,8 @@ impl<'a> View<'a> {
                 .find(|gres| gres.uuid.as_deref() == Some(entry));
             let is_open = listed.is_none_or(|gres| gres.files.is_empty() || gres.is_among(open));
             let gpu = listed.and_then(|gres| node.gpu_of(gres));
-            (entry.starts_with("MIG-") && is_open && !present.is_empty()).then_some(Device {
+            let is_instance = reader == Reader::CudaUuids && entry.starts_with("MIG-");
+            (is_instance && is_open && !present.is_empty()).then_some(Device {
                 gpu,
                 instance: Some(entry),
             })
@@ -131,10 +132,10 @@ impl<'a> View<'a> {
         let mut entries = entries(list).peekable();
         while let Some(&entry) = entries.peek() {
             let named = reader.position(entry, &uuids).map(|at| present[at]);
-            match (named.or_else(|| instance(entry.trim())), reader) {
+            match (named.or_else(|| instance(entry)), reader) {
                 (Some(device), _) if !self.devices.contains(&device) => self.devices.push(device),
                 // A repeated device leaves CUDA with none. HIP skips it, and ROCr stops there.
-                (Some(_), Reader::Cuda) => {
+                (Some(_), Reader::CudaNumbers | Reader::CudaUuids) => {
                     self.devices.clear();
                     break;
                 }

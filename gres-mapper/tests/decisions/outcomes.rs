@@ -156,7 +156,7 @@ fn a_step_without_gpus_loses_those_that_it_could_open_only_if_the_user_asked() {
             false,
             StepKind::Tasks,
             "by-rank",
-            "ZE_AFFINITY_MASK=4",
+            "ZE_AFFINITY_MASK",
         ),
     ] {
         let mut node = node_of(vendor, 4);

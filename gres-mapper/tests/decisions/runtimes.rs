@@ -27,7 +27,14 @@ fn what_each_runtime_lists() {
             "2 | GPU-",
         ),
         (Vendor::Nvidia, "CUDA_VISIBLE_DEVICES=GPU-0f", "| GPU-0f"),
-        (Vendor::Nvidia, "CUDA_VISIBLE_DEVICES=MIG-1", "? |"),
+        (Vendor::Nvidia, "CUDA_VISIBLE_DEVICES=MIG-e5", "? |"),
+        (
+            Vendor::Nvidia,
+            "CUDA_VISIBLE_DEVICES=1gpu2,0x2,+2",
+            "2 1 3 |",
+        ),
+        (Vendor::Nvidia, "CUDA_VISIBLE_DEVICES=0,GPU-2", "1 | GPU-2"),
+        (Vendor::Nvidia, "CUDA_VISIBLE_DEVICES=GPU-2,0", "2 | 0"),
         (
             Vendor::Amd,
             "ROCR_VISIBLE_DEVICES=2,1 CUDA_VISIBLE_DEVICES=1",

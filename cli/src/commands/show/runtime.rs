@@ -2,7 +2,7 @@
 
 use gres_mapper::inference::NodeView;
 use gres_mapper::runtime::View;
-use gres_mapper::{Environment, PciAddress, Vendor};
+use gres_mapper::{Environment, PciAddress, Selector, Vendor};
 use serde::Serialize;
 
 use crate::output::{Page, Tone, cell, counted};
@@ -21,8 +21,19 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn new(here: &NodeView, env: &Environment) -> Self {
-        let (name, answer) = ask(here.vendor());
-        let view = here.view(env);
+        let view = here.effective_view(env);
+        let has_mask = env
+            .get(Selector::LevelZero.name())
+            .is_some_and(|mask| !mask.is_empty());
+        let (name, answer) = if here.vendor() == Some(Vendor::Intel)
+            && view.devices.is_empty()
+            && has_mask
+        {
+            let cause = "ZE_AFFINITY_MASK selects no device, and Level Zero crashes on such a mask; correct it, or unset it";
+            (Runtime::of(Vendor::Intel).name, Err(cause.to_owned()))
+        } else {
+            ask(here.vendor())
+        };
         Self {
             name,
             predicted: view

@@ -11,7 +11,7 @@
  * processes.c  which processes hold a GPU, and its utilization
  * channels.c   just enough of a GPU's command processor for a context to start
  *
- * NVIDIA_LAB_LOG=1 prints each request. */
+ * NVIDIA_LAB_LOG=1 prints each request. NVIDIA_LAB_GPUS=DIRECTORY takes the GPUs from a copy of /proc/driver/nvidia/gpus. */
 #pragma once
 #define _GNU_SOURCE
 #include <stdbool.h>

@@ -50,7 +50,9 @@ static int by_minor(const void *one, const void *other)
 void read_gpus(void)
 {
 	glob_t found;
-	if (gpu_count || glob("/proc/driver/nvidia/gpus/*/information", 0, NULL, &found))
+	char pattern[256];
+	snprintf(pattern, sizeof pattern, "%s/*/information", getenv("NVIDIA_LAB_GPUS") ?: "/proc/driver/nvidia/gpus");
+	if (gpu_count || glob(pattern, 0, NULL, &found))
 		return;
 	for (size_t at = 0; at < found.gl_pathc && at < COUNT(gpus); at++)
 		read_gpu(found.gl_pathv[at], &gpus[gpu_count++]);
