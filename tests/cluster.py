@@ -1,6 +1,7 @@
 """A running lab that tests can talk to."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -10,11 +11,12 @@ from pathlib import Path
 import pytest
 import runtimes
 from judge import load_node, parse_reports
-from products import TARGET, compile_c
+from products import PROJECT, TARGET, compile_c
 from roots import headers
 
 LAB = Path(__file__).with_name("lab")
-PLUGIN = "/opt/gpu_remap.so"
+PLUGIN = "/opt/lib/gpu_remap.so"
+ENV_FILE = "/opt/share/gpu-remap/apptainer.env"
 REPORTED = "-K --nodes=1 --ntasks=4 --gpus-per-task=1 --gpu-bind=none --cpus-per-task=8"
 # Reads a user and a script, and answers with status, output and errors, each ended by a NUL.
 AGENT = r"""
@@ -37,7 +39,8 @@ def listed(numbers):
 
 
 def installed(build, library):
-    return f"{library}:{PLUGIN}", f"{build.command}:/usr/local/bin/gpu-remap"
+    env_file = PROJECT / "gres-mapper/src/runtime/apptainer.env"
+    return f"{library}:{PLUGIN}", f"{env_file}:{ENV_FILE}", f"{build.command}:/usr/local/bin/gpu-remap"
 
 
 def after_plugin(build, source, arguments=""):
@@ -71,7 +74,7 @@ class Cluster:
         self.description = tempfile.NamedTemporaryFile("w", suffix=".json")  # noqa: SIM115
         json.dump(self.node, self.description)
         self.description.flush()
-        library = build.faulty if plugin and ("panic=" in plugin or "private=" in plugin) else build.plugin
+        library = build.faulty if plugin and re.search("panic=|private=|lift=", plugin) else build.plugin
         options = {"slurm": build.release, "node": self.description.name} | options
         if plugin is not None:
             options.setdefault("plugstack", f"optional {PLUGIN} {plugin}")

@@ -37,7 +37,7 @@ def tree(as_root):
 
 
 def with_plugin(lab, plugin=BUILT):
-    cluster = lab(slurm="24.11", copy=[f"{plugin}:/opt/gpu_remap.so"])
+    cluster = lab(slurm="24.11", copy=[f"{plugin}:/opt/lib/gpu_remap.so"])
     cluster.leave_free(HELD)
     return cluster
 

@@ -9,6 +9,8 @@ use serde::Serialize;
 
 use crate::rendezvous;
 
+pub const LATE_PEERS: &str = "a script has narrowed the GPUs, and some of the node's tasks did not report in time; \
+    this assumes that those tasks use the other GPUs";
 pub const REPAIR: &str = "srun --gpu-remap ...";
 pub const COUNT_FOR_HIP: &str = r#"export HIP_VISIBLE_DEVICES=$(seq -s, 0 "$(echo "$ROCR_VISIBLE_DEVICES" | tr -cd , | wc -c)")  # inside the step"#;
 
@@ -70,6 +72,8 @@ pub struct Inventory {
     pub in_order: bool,
     /// Whether the node's tasks have shared out their GPUs, so that one that a task lacks is not hidden.
     pub is_shared_out: bool,
+    /// Whether `is_shared_out` rests on only some of the node's tasks, because the others were late.
+    pub lacks_peers: bool,
     /// What would put the rows right.
     pub remedy: String,
 }
@@ -110,7 +114,16 @@ impl Inventory {
             .filter(|one| is_known(&one.device) && !view.devices.contains(&one.device))
             .collect();
         let sees_a_part = !unseen.is_empty() && rows.iter().all(|row| row.state == State::Visible);
-        let is_shared_out = sees_a_part && peers_have_the_rest(process, &due, &view.devices);
+        let peers = if sees_a_part {
+            gpus_of_peers(process, &due, &view.devices)
+        } else {
+            Vec::new()
+        };
+        let tasks = process.local_size();
+        // Only a script's own choice can be right without all its peers. Slurm's defect also hides GPUs.
+        let can_judge = peers.len() == tasks || !process.changed_selectors(here).is_empty();
+        let is_shared_out =
+            !peers.is_empty() && can_judge && are_shared_out(&peers, tasks, due.len());
         if is_shared_out {
             unseen.clear();
         }
@@ -133,6 +146,7 @@ impl Inventory {
             doubt,
             in_order: view.in_order,
             is_shared_out,
+            lacks_peers: is_shared_out && peers.len() < tasks,
             remedy: remedy(process, here, &due),
         }
     }
@@ -153,11 +167,10 @@ fn is_known(device: &Device) -> bool {
     device.gpu.is_some() || device.instance.is_some()
 }
 
-/// Compares notes with the node's other tasks. Those that see all their GPUs do not come, which is a no.
-fn peers_have_the_rest(process: &Process, due: &[Due], seen: &[Device]) -> bool {
-    let tasks = process.local_size();
-    if tasks < 2 {
-        return false;
+/// Which of the GPUs `due` each of the node's tasks sees. A task that is late, or sees all its GPUs, is not listed.
+fn gpus_of_peers(process: &Process, due: &[Due], seen: &[Device]) -> Vec<Vec<usize>> {
+    if process.local_size() < 2 {
+        return Vec::new();
     }
     let own: Vec<usize> = (0..due.len())
         .filter(|at| seen.contains(&due[*at].device))
@@ -166,9 +179,7 @@ fn peers_have_the_rest(process: &Process, due: &[Due], seen: &[Device]) -> bool 
         .iter()
         .map(|one| (one.index, one.device.gpu.map(|gpu| gpu.minor)))
         .collect();
-    rendezvous::meet(process, topic, own, |all| {
-        all.len() == tasks && are_shared_out(&all, due.len())
-    })
+    rendezvous::meet(process, topic, own, |all| all)
 }
 
 fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {

@@ -44,6 +44,22 @@ impl Probe {
         unsafe { libc::access(path.as_ptr(), mode) == 0 }
     }
 
+    /// Whether this process is in a cgroup v1 that allows only listed devices, as in LXC or Docker.
+    pub fn has_device_allow_list(&self) -> bool {
+        let cgroups = self.fact("/proc/self/cgroup").unwrap_or_default();
+        let Some((_, own)) = cgroups
+            .lines()
+            .find_map(|line| line.split_once(":devices:"))
+        else {
+            return false;
+        };
+        // A container may mount its own cgroup as the top.
+        [own, ""].iter().any(|cgroup| {
+            let list = self.fact(&format!("/sys/fs/cgroup/devices{cgroup}/devices.list"));
+            list.is_ok_and(|list| list != "a *:* rwm")
+        })
+    }
+
     /// The file with this device number, if it is a GPU or the key to a MIG instance.
     pub fn device_with_number(&self, major: u32, minor: u32) -> Option<DeviceFile> {
         let capability = DeviceFile::Capability(DeviceMinor(minor));

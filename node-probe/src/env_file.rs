@@ -23,7 +23,7 @@ pub fn installed(program: &Path) -> Option<String> {
     usable(prefix.join("share/gpu-remap/apptainer.env"))
 }
 
-/// For where none is installed: one in the user's `home`, which is written if need be. Only for the user's own process.
+/// For where none is installed: one in the user's `home`, which is written if need be. Only for `gpu-remap exec`.
 pub fn in_home(home: Option<&str>) -> Option<String> {
     let home = Path::new(home?);
     let folder = home.join(".cache/gpu-remap");

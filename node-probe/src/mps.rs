@@ -6,13 +6,13 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use gres_mapper::mapping::MpsDaemon;
+use gres_mapper::mapping::{MpsDaemon, WORK_QUEUES};
 use gres_mapper::text::printable;
-use gres_mapper::{DaemonOwner, Environment, MpsFacts, Request};
+use gres_mapper::{DaemonOwner, Environment};
 
 use crate::access::user_id;
 use crate::affinity;
@@ -31,23 +31,34 @@ pub fn pipe_folder(env: &Environment) -> &str {
         .unwrap_or("/tmp/nvidia-mps")
 }
 
-/// For a task with the environment `env`, in the step that is named as `JOB.STEP`.
-pub fn facts(words: Request, env: &Environment, step: impl FnOnce() -> String) -> MpsFacts {
-    let mut facts = MpsFacts {
-        reaches: owner_of_daemon(Path::new(pipe_folder(env))),
-        folder_stem: None,
-    };
-    if words.mps && !is_root() {
-        // Several of Slurm's nodes may be on one host. A socket's path leaves no room for a name.
-        let node = BuildHasherDefault::<DefaultHasher>::default()
-            .hash_one(env.get("SLURMD_NODENAME")) as u32;
-        facts.folder_stem = Some(format!(
-            "/tmp/gpu-remap-mps.{}/{}.{node:08x}",
-            user_id(),
-            step()
-        ));
+/// The daemon that a process with this environment would reach, if one runs.
+pub fn running_daemon(env: &Environment) -> Option<DaemonOwner> {
+    let folder = Path::new(pipe_folder(env));
+    let socket = listening_socket(folder)?;
+    Some(
+        if fs::metadata(folder.join("control")).ok()?.uid() == user_id() {
+            DaemonOwner::User(list_of_daemon(socket))
+        } else {
+            DaemonOwner::Site
+        },
+    )
+}
+
+/// How the directories of a step's daemons begin. `step` is `JOB.STEP`. Root gets no daemon.
+pub fn folder_stem(env: &Environment, step: &str) -> Option<String> {
+    if is_root() {
+        return None;
     }
-    facts
+    // Anyone can make a directory in /tmp, so the usual name may be taken.
+    let usual = format!("/tmp/gpu-remap-mps.{}", user_id());
+    let mut names =
+        std::iter::once(usual.clone()).chain((1..).map(|number: u64| format!("{usual}.{number}")));
+    let parent =
+        names.find(|name| fs::symlink_metadata(name).map_or(true, |about| is_private(&about)))?;
+    // Several of Slurm's nodes may be on one host. A socket's path leaves no room for a name.
+    let node =
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(env.get("SLURMD_NODENAME")) as u32;
+    Some(format!("{parent}/{step}.{node:08x}"))
 }
 
 /// A container may call its user root.
@@ -56,26 +67,54 @@ fn is_root() -> bool {
         && fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"))
 }
 
-/// A daemon that has ended leaves its socket behind, so this looks in the kernel's list of those in use.
-fn owner_of_daemon(folder: &Path) -> Option<DaemonOwner> {
-    let socket = fs::metadata(folder.join("control")).ok()?;
-    let in_use = fs::read("/proc/net/unix").ok()?;
-    let is_that_socket = |line: &str| {
-        let path = line
-            .splitn(8, ' ')
-            .last()
-            .unwrap_or("")
-            .trim_start_matches(|c: char| c.is_ascii_digit() || c == ' ');
-        path.ends_with("/control")
-            && fs::metadata(path)
-                .is_ok_and(|other| (other.dev(), other.ino()) == (socket.dev(), socket.ino()))
+/// The kernel's number for the daemon's socket. A daemon that has ended leaves the file behind, but not this.
+fn listening_socket(folder: &Path) -> Option<u64> {
+    let identity = |path: &Path| {
+        fs::metadata(path)
+            .ok()
+            .map(|about| (about.dev(), about.ino()))
     };
-    let is_listening = String::from_utf8_lossy(&in_use).lines().any(is_that_socket);
-    is_listening.then_some(if socket.uid() == user_id() {
-        DaemonOwner::User
-    } else {
-        DaemonOwner::Site
+    let file = identity(&folder.join("control"))?;
+    let in_use = fs::read("/proc/net/unix").ok()?;
+    String::from_utf8_lossy(&in_use).lines().find_map(|line| {
+        // The last two columns are the number, padded with spaces, and the path.
+        let (number, path) = line.splitn(7, ' ').last()?.trim_start().split_once(' ')?;
+        let is_that_file = path.ends_with("/control") && identity(Path::new(path)) == Some(file);
+        is_that_file.then(|| number.parse().ok())?
     })
+}
+
+/// The `CUDA_VISIBLE_DEVICES` of the user's daemon that has this socket.
+fn list_of_daemon(socket: u64) -> Option<String> {
+    let link = PathBuf::from(format!("socket:[{socket}]"));
+    let is_the_daemon = |process: &PathBuf| {
+        let mut files = fs::read_dir(process.join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten();
+        fs::read(process.join("comm")).is_ok_and(|name| name == b"nvidia-cuda-mps\n")
+            && files.any(|file| fs::read_link(file.path()).is_ok_and(|target| target == link))
+    };
+    let daemon = fs::read_dir("/proc")
+        .ok()?
+        .flatten()
+        .map(|entry| entry.path())
+        .find(is_the_daemon)?;
+    let variables = fs::read(daemon.join("environ")).ok()?;
+    let variables = String::from_utf8_lossy(&variables);
+    let list = variables
+        .split('\0')
+        .find_map(|entry| entry.strip_prefix("CUDA_VISIBLE_DEVICES="));
+    list.map(str::to_owned)
+}
+
+/// Whether this process has the daemon's socket and its `/dev/shm`. A contained Apptainer has neither.
+pub fn has_daemons_files(folder: &str) -> bool {
+    // mps.sh has noted the device of the daemon's /dev/shm. A daemon that the job started has no such note.
+    let noted = fs::read_to_string(Path::new(folder).join("shm")).ok();
+    let own = fs::metadata("/dev/shm").map(|about| about.dev()).ok();
+    Path::new(folder).join("control").exists()
+        && noted.is_none_or(|noted| noted.trim().parse().ok() == own)
 }
 
 /// Makes this process a client of the daemon, which is started if need be. `variable` looks one of the job's up.
@@ -93,6 +132,8 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
     for name in ["LD_LIBRARY_PATH", "CUDA_MPS_LOG_DIRECTORY"] {
         script.envs(variable(name).map(|value| (name, value)));
     }
+    let (name, queues) = WORK_QUEUES;
+    script.env(name, variable(name).unwrap_or(queues.into()));
     let mut path = variable("PATH").unwrap_or(SYSTEM_PATH.into());
     path.push(format!(":{SYSTEM_PATH}"));
     // A launcher may end a worker's whole process group.
@@ -101,30 +142,59 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::null());
+    close_inherited_files(&mut script);
 
-    let started = make_private(Path::new(&daemon.folder).parent().unwrap_or(Path::new("/")))
-        .and_then(|()| affinity::spawn_on(&daemon.cpus, &mut script))
-        .and_then(finish);
-    started.map_err(|cause| {
+    let failed = |cause: String| {
         format!(
-            "the MPS daemon does not start: {}; load or install NVIDIA's MPS programs, or drop the word mps",
-            printable(cause.to_string().trim())
+            "the MPS daemon does not start: {}, or drop the word mps",
+            printable(cause.trim())
         )
-    })
+    };
+    let parent = Path::new(&daemon.folder).parent().unwrap_or(Path::new("/"));
+    make_private(parent).map_err(|error| {
+        failed(format!(
+            "cannot make {}: {error}; make /tmp writable",
+            parent.display()
+        ))
+    })?;
+    let child = affinity::spawn_on(&daemon.cpus, &mut script)
+        .map_err(|error| failed(format!("cannot run /bin/sh: {error}; install it")))?;
+    finish(child).map_err(|error| failed(error.to_string()))
 }
 
-/// A daemon opens its own folder to everyone, so that lies in one which only its user can enter.
+/// The daemon outlives the task, and must not hold the task's pipes or its connection to MPI's launcher.
+#[allow(unsafe_code)]
+fn close_inherited_files(command: &mut Command) {
+    let entries = fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .flatten();
+    let numbers = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+    let inherited: Vec<libc::c_int> = numbers.filter(|number| *number > 2).collect();
+    // SAFETY: the child only calls `fcntl`, which is safe between `fork` and `exec`.
+    unsafe {
+        command.pre_exec(move || {
+            for number in &inherited {
+                libc::fcntl(*number, libc::F_SETFD, libc::FD_CLOEXEC);
+            }
+            Ok(())
+        });
+    }
+}
+
+fn is_private(about: &fs::Metadata) -> bool {
+    about.is_dir() && about.uid() == user_id() && about.mode() & 0o077 == 0
+}
+
+/// A daemon opens its own directory to everyone, so that lies in one which only its user can enter.
 fn make_private(folder: &Path) -> io::Result<()> {
     let made = DirBuilder::new().mode(0o700).create(folder);
     let about = fs::symlink_metadata(folder).or_else(|error| made.and(Err(error)))?;
-    if about.is_dir() && about.uid() == user_id() && about.mode() & 0o077 == 0 {
-        return Ok(());
+    if is_private(&about) {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::AlreadyExists.into())
     }
-    let cause = format!(
-        "{} is not a folder of this user's alone, and must be removed",
-        folder.display()
-    );
-    Err(io::Error::other(cause))
 }
 
 /// Whether a daemon in that folder answers this process. It drops a question while it answers another task's.
@@ -133,7 +203,7 @@ pub fn ask(folder: &str) -> io::Result<()> {
     loop {
         let answer = ask_once(folder);
         let may_be_busy = |error: &io::Error| {
-            error.kind() == io::ErrorKind::Other && owner_of_daemon(Path::new(folder)).is_some()
+            error.kind() == io::ErrorKind::Other && listening_socket(Path::new(folder)).is_some()
         };
         if !answer.as_ref().is_err_and(may_be_busy) || start.elapsed() > BUSY {
             return answer;
@@ -171,7 +241,7 @@ fn finish(mut child: Child) -> io::Result<()> {
     child.kill()?;
     child.wait()?;
     Err(io::Error::other(format!(
-        "it has not answered in {} s",
+        "it has not answered in {} s; check the GPU with nvidia-smi",
         PATIENCE.as_secs()
     )))
 }

@@ -1,6 +1,6 @@
 #!/bin/sh
 # mps.sh FOLDER PID: makes the process a client of the MPS daemon in FOLDER, and starts that if it does not run.
-# It runs as the user, inside the step, and CUDA_VISIBLE_DEVICES names the daemon's GPU. On a failure it prints the cause.
+# It runs as the user, inside the step, and CUDA_VISIBLE_DEVICES names the daemon's GPU. On a failure it prints the cause and the remedy.
 #
 # A keeper stays behind, and ends the daemon after its last client. Whoever changes the folder holds a lock on it (9),
 # and the keeper holds one on the file `keeper` (8) for as long as it lives.
@@ -35,22 +35,26 @@ keep() {
   rm -rf "$folder"
 }
 
-for program in $control flock; do
-  command -v "$program" >/dev/null || fail "$program is not on PATH"
+for program in $control nvidia-cuda-mps-server; do
+  command -v "$program" >/dev/null || fail "$program is not on PATH; load or install NVIDIA's MPS programs"
 done
+command -v flock >/dev/null || fail "flock is not on PATH; install util-linux"
 
 # The folder may be removed while we wait for it.
 tries=0
 # shellcheck disable=SC3013
-until mkdir -p "$folder" && command exec 9<"$folder" && { flock -w 10 9 || fail "it is busy"; } && [ "$folder" -ef /proc/self/fd/9 ]; do
-  [ $((tries += 1)) -lt 20 ] || fail "$folder cannot be made"
+until mkdir -p "$folder" && command exec 9<"$folder" && { flock -w 10 9 || fail "another task has held its lock for 10 s; check the GPU with nvidia-smi"; } && [ "$folder" -ef /proc/self/fd/9 ]; do
+  [ $((tries += 1)) -lt 20 ] || fail "$folder cannot be made; free some space in /tmp"
 done 2>/dev/null
-{ mkdir -p "$folder/clients" && touch "$folder/clients/$client" && command exec 8>"$folder/keeper"; } || fail "$folder cannot be written"
+{ mkdir -p "$folder/clients" && touch "$folder/clients/$client" && command exec 8>"$folder/keeper"; } ||
+  fail "$folder cannot be written; free some space in /tmp"
 
 # A second start does no harm. A question would not do as a test, since the daemon drops one while it answers another.
 $control -d </dev/null >"$folder/said" 2>&1 8>&- 9<&- || grep -q 'already running' "$folder/said" ||
-  fail "$control -d fails: $(cat "$folder/said" "$CUDA_MPS_LOG_DIRECTORY/control.log" 2>/dev/null | tail -n 2)"
+  fail "$control -d fails: $(cat "$folder/said" "$CUDA_MPS_LOG_DIRECTORY/control.log" 2>/dev/null | tail -n 2); correct that"
 flock -n 8 || exit 0
+# For doctor, which checks that a container has the same /dev/shm.
+stat -Lc %d /dev/shm >"$folder/shm"
 
 # A step that ends takes its keepers with it, so each new one clears the folders that have none.
 for old in "${folder%/*}"/*/; do

@@ -63,7 +63,7 @@ pub(crate) struct Config {
     /// Stay away from Slurm's private interfaces, as on a release newer than we know.
     pub public_only: bool,
     #[cfg(feature = "fault-injection")]
-    panic: Option<String>,
+    faults: Vec<String>,
 }
 
 impl Config {
@@ -75,19 +75,19 @@ impl Config {
         }
     }
 
-    /// The tests' build also takes `panic=HOOK` and `private=off`.
+    /// The tests' build also takes `panic=HOOK`, `panic=HOOKEnd`, `lift=all` and `private=off`.
     #[cfg(feature = "fault-injection")]
     pub fn new(arguments: &[String]) -> Self {
-        let (for_tests, others): (Vec<_>, Vec<_>) = arguments
-            .iter()
-            .partition(|argument| argument.starts_with("panic=") || *argument == "private=off");
-        let panic = for_tests
-            .iter()
-            .find_map(|argument| argument.strip_prefix("panic="));
+        let is_fault = |argument: &String| {
+            ["panic=", "lift=", "private="]
+                .iter()
+                .any(|name| argument.starts_with(name))
+        };
+        let (faults, others): (Vec<_>, Vec<_>) = arguments.iter().cloned().partition(is_fault);
         Self {
-            site: SiteSettings::parse(others),
-            public_only: !IS_CHECKED || for_tests.iter().any(|argument| *argument == "private=off"),
-            panic: panic.map(str::to_owned),
+            site: SiteSettings::parse(&others),
+            public_only: !IS_CHECKED || faults.iter().any(|fault| fault == "private=off"),
+            faults,
         }
     }
 
@@ -112,6 +112,14 @@ impl Config {
 
     #[cfg(feature = "fault-injection")]
     pub fn panic_if_told(&self, name: &str) {
-        assert!(self.panic.as_deref() != Some(name), "forced in {name}");
+        assert!(
+            !self.has_fault(&format!("panic={name}")),
+            "forced in {name}"
+        );
+    }
+
+    #[cfg(feature = "fault-injection")]
+    pub fn has_fault(&self, argument: &str) -> bool {
+        self.faults.iter().any(|fault| fault == argument)
     }
 }

@@ -91,6 +91,7 @@ pub(crate) fn tell_nodes(words: Option<Request>, command_env: &CommandEnvironmen
 
 fn check_number_of_tasks(words: Request, parsed: &ParsedOptions, env: &Environment) {
     let arguments: Vec<String> = std::env::args_os()
+        .take(crate::ffi::first_operand())
         .map(|word| word.to_string_lossy().into_owned())
         .collect();
     // The nodes may be a range.

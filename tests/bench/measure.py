@@ -11,7 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 PLUGSTACK, HOOKS = Path("/etc/slurm/plugstack.conf"), Path("/tmp/hooks")
-LOADED, TIMED = "optional /opt/gpu_remap.so", "optional /opt/stopwatch.so"
+LOADED, TIMED = "optional /opt/lib/gpu_remap.so", "optional /opt/stopwatch.so"
 WRAPPER = '#!/bin/bash\nexport CUDA_VISIBLE_DEVICES=$((SLURM_LOCALID % 8))\nexec "$@"\n'
 WORDS = ("repair", "by-rank", "per-task", "per-task,cpus,nic")
 MODES = {"not asked": "", **{mode: f"--gpu-remap={mode}" for mode in WORDS}}

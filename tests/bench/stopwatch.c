@@ -38,7 +38,7 @@ static int pass(const char *name, spank_t spank, int count, char **arguments)
 {
 	static void *plugin;
 	if (!plugin)
-		plugin = dlopen("/opt/gpu_remap.so", RTLD_NOW);
+		plugin = dlopen("/opt/lib/gpu_remap.so", RTLD_NOW);
 	int (*hook)(spank_t, int, char **) = dlsym(plugin, name);
 	int is_floor = count > 0 && !strcmp(arguments[0], "floor");
 	if (is_floor && !strcmp(name, "slurm_spank_task_init"))

@@ -9,6 +9,7 @@ use std::process::{Command, ExitCode};
 use clap::{Args, ValueHint};
 use gres_mapper::inference::{Blind, NodeView, Process};
 use gres_mapper::mapping::{Outcome, Start, Wanted, leftovers};
+use gres_mapper::runtime::hides_mps;
 use gres_mapper::slurm::Binding;
 use gres_mapper::{Error, Request};
 use node_probe::{Probe, affinity, env_file, mps};
@@ -45,7 +46,7 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
         }
     };
     let id = process::rank(&process);
-    let start = match with_daemon(outcome(&mut process, request, probe)) {
+    let start = match with_daemon(outcome(&mut process, request, &options.program, probe)) {
         Outcome::Start(start) => start,
         Outcome::Fail(reason) => {
             warn(&format!("task {id} does not start: {reason}"));
@@ -112,7 +113,12 @@ fn step_name(process: &Process) -> String {
     }
 }
 
-fn outcome(process: &mut Process, request: Request, probe: &Probe) -> Outcome {
+fn outcome(
+    process: &mut Process,
+    request: Request,
+    program: &[OsString],
+    probe: &Probe,
+) -> Outcome {
     let untouched = Outcome::Start(Start {
         changes: leftovers(&process.env),
         ..Start::default()
@@ -136,15 +142,17 @@ fn outcome(process: &mut Process, request: Request, probe: &Probe) -> Outcome {
     let mut blind = Blind {
         driver: probe.driver(),
         env_file: installed.or_else(|| env_file::in_home(process.env.get("HOME"))),
-        mps: mps::facts(request, &process.without_own_mapping(), || {
-            step_name(process)
-        }),
         ..Blind::default()
     };
+    let env = process.without_own_mapping();
+    blind.mps.reaches = mps::running_daemon(&env);
+    if request.mps {
+        blind.mps.folder_stem = mps::folder_stem(&env, &step_name(process));
+        blind.mps.is_out_of_reach = hides_mps(program, &env);
+    }
     let is_task_of_step =
         process.worker.is_none() && process.slurm.as_ref().is_some_and(|task| !task.is_job);
-    let has_address = process
-        .without_own_mapping()
+    let has_address = env
         .get("MASTER_ADDR")
         .is_some_and(|address| !address.is_empty());
     if request.torch && is_task_of_step && !has_address {

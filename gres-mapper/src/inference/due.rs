@@ -183,14 +183,14 @@ impl Process {
 }
 
 /// Whether tasks that each see these of `count` GPUs have shared them out: every task has one, and
-/// they double up no more than they must.
-pub fn are_shared_out<T: Ord>(seen: &[Vec<T>], count: usize) -> bool {
+/// they double up no more than they must. `seen` may lack some of the node's `tasks`.
+pub fn are_shared_out<T: Ord>(seen: &[Vec<T>], tasks: usize, count: usize) -> bool {
     let mut tasks_on: BTreeMap<&T, usize> = BTreeMap::new();
     for gpu in seen.iter().flatten() {
         *tasks_on.entry(gpu).or_default() += 1;
     }
-    let most = seen.len().div_ceil(count.max(1));
-    let leaves_one_idle = most > 1 && tasks_on.len() < count;
+    let most = tasks.div_ceil(count.max(1));
+    let leaves_one_idle = most > 1 && tasks_on.len() + tasks.saturating_sub(seen.len()) < count;
     seen.iter().all(|gpus| !gpus.is_empty())
         && tasks_on.values().all(|tasks| *tasks <= most)
         && !leaves_one_idle

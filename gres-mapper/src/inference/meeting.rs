@@ -17,6 +17,8 @@ pub struct Brought {
 pub struct Met {
     /// All the numbers in the tasks' `SLURM_STEP_GPUS`.
     pub(super) told: GresSet,
+    /// Whether all the tasks came.
+    pub(super) all_met: bool,
     /// Whether all the tasks came, and none is confined.
     pub(super) all_reach: bool,
     /// The job's GPUs on this node, if Slurm had to be asked and has answered.
@@ -63,8 +65,10 @@ impl Process {
             .flat_map(|task| task.told.iter().copied())
             .collect();
         let is_unsettled = may_be_positions(&told, count) || (placed && told.len() < count);
+        let all_met = all.len() == self.local_size();
         Met {
-            all_reach: all.len() == self.local_size() && all.iter().all(|task| !task.is_confined),
+            all_met,
+            all_reach: all_met && all.iter().all(|task| !task.is_confined),
             job_gpus: if is_unsettled && !here.node.constrained {
                 ask_for_jobs_gpus()
             } else {

@@ -86,6 +86,7 @@ impl SlurmTask {
                 count.saturating_sub(step.gpus.len())
             },
             told_to_all: here.met.told.clone(),
+            all_met: here.met.all_met,
             all_reach: here.met.all_reach,
             has_indices: here.has_slurm_files,
         });

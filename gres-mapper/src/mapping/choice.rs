@@ -45,7 +45,7 @@ pub(super) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
     let given = if is_confined {
         Ok(reachable)
     } else {
-        given_by_slurm(plan, task, binding)
+        given_by_slurm(plan, task, binding, &mut mapping.warnings)
     };
 
     if let Some(selector) = plan.users_choice {

@@ -62,7 +62,7 @@ fn give_gpus<'a>(
         affinity::give_cpus(plan, task, placed, mapping);
     }
     own::export(plan, task, &choice, &naming, mapping);
-    mps::export(plan, task, &choice, &seen, mapping);
+    mps::export(plan, task, &choice, &naming, mapping);
 
     if !plan.step.has_indices() {
         return Ok(());

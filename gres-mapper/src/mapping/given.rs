@@ -10,6 +10,7 @@ pub(super) fn given_by_slurm(
     plan: &Plan,
     task: &Task,
     binding: Binding,
+    warnings: &mut Vec<String>,
 ) -> Result<Vec<GpuPosition>, Error> {
     let allocation = &plan.allocation;
     let held = &plan.step.gpus;
@@ -34,6 +35,12 @@ pub(super) fn given_by_slurm(
     } else {
         numbers_in(&told, plan)
     };
+    if numbers == Numbers::Indices && needs_late_peers(&told, plan) {
+        warnings.push(format!(
+            "the task keeps Slurm's GPUs {told}, which are wrong if the step has allow-task-sharing, and a late peer \
+             left that unknown; drop allow-task-sharing, or start gpu-remap exec in all tasks at once"
+        ));
+    }
     if numbers != Numbers::Indices && binding == Binding::Closest {
         // Slurm has told no GPU, or has looked up the cores of positions as if they were indices.
         let closest = closest(plan, task);
@@ -87,6 +94,26 @@ fn is_corrected(told: &GresSet, plan: &Plan, task: &Task) -> bool {
         && plan.node.selectors.iter().any(selects_them)
 }
 
+/// Whether `exec` could tell indices from positions only by the numbers of peers that did not come in time.
+fn needs_late_peers(told: &GresSet, plan: &Plan) -> bool {
+    let step = plan.step;
+    let as_position = |index: &GresIndex| step.gpus.get(index.0 as usize);
+    let has_two_readings = told.iter().all(|index| as_position(index).is_some())
+        && told.iter().any(|index| as_position(index) != Some(index));
+    let lacks_peers = step.inside.as_ref().is_some_and(|inside| !inside.all_met);
+    !plan.node.constrained && step.sharing.is_none() && lacks_peers && has_two_readings
+}
+
+/// Whether Slurm counts the node's GPUs under `allow-task-sharing`, and not the step's.
+/// It does so before 24.05.2, and where it has found a MIG instance anywhere on the node.
+pub(super) fn shares_by_index(plan: &Plan) -> bool {
+    // `exec` does not know the release, or whether Slurm has found the instances itself.
+    let has_instances = plan.node.gres.iter().any(Gres::is_instance);
+    plan.step
+        .slurm
+        .is_some_and(|slurm| slurm < SHARING_BY_POSITION || has_instances)
+}
+
 fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {
     let step = plan.step;
     let constrained = plan.node.constrained;
@@ -98,7 +125,7 @@ fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {
     if constrained && !maybe_by_uuid && step.sharing != Some(true) {
         return Numbers::OnlyCount;
     }
-    let is_affected = step.slurm.map(|slurm| slurm >= SHARING_BY_POSITION);
+    let is_affected = step.slurm.map(|_| !shares_by_index(plan));
     if step.sharing == Some(false) || is_affected == Some(false) || step.gpus.counts_from_zero() {
         return Numbers::Indices;
     }

@@ -3,13 +3,15 @@
 //! The node decides before any task goes on, and each task then only applies its own row. So none waits for another.
 
 use super::board::Board;
-use super::{Decision, Outcome, Wanted, decide, mode, stand_in};
+use super::{Decision, Outcome, Wanted, decide, lift, mode};
 use crate::slurm::log::Entry;
 use crate::slurm::{
     Binding, Said, SaidOfCpus, Slurmstepd, adopt_slurm_names, drop_withheld_threads,
     not_in_container, step_files, verify_others_are_closed, verify_own_are_open,
 };
-use crate::{CpuSet, Error, ErrorKind, Mode, Node, Plan, Request, Step, StepKind, Task};
+use crate::{
+    CpuSet, DeviceFile, Error, ErrorKind, Mode, Node, Plan, Request, Step, StepKind, Task,
+};
 
 /// What the flag's path needs beyond [`Slurmstepd`]: the node's files, and the lift.
 pub trait NodeSource: Slurmstepd {
@@ -32,6 +34,8 @@ pub struct LocalStep {
     pub node: Result<Node, Error>,
     /// Whether Slurm constrains only the job, so that tasks can open the GPUs of its other steps.
     has_jobs_filter: bool,
+    /// After a lift, the device files that no task may be able to open. They come from Slurm, not from `node`.
+    denied_files: Vec<DeviceFile>,
     board: Option<Board>,
 }
 
@@ -48,27 +52,40 @@ impl LocalStep {
             step,
             node: Err(error),
             has_jobs_filter: false,
+            denied_files: Vec::new(),
             board: None,
         }
     }
 
-    /// In `user_init`, before any task is forked: reads the node, settles the mode, and lifts the binding.
+    /// In `user_init`, before any task is forked: reads the node, and settles the mode.
     pub fn begin(words: Request, said: &Said, stepd: &impl NodeSource) -> Self {
         let mut local = Self::unread(words, said, Error::new(ErrorKind::Internal, ""));
         local.node = local.read(said, stepd);
         local.board = Board::new(&local.step, |count| stepd.share(count));
-
-        let can_select = local.node.is_ok() || stand_in::has_list_to_share(&local.step);
-        // `auto` is `by-rank` only for a step that has no binding.
-        let is_unbound_auto = local.words.mode == Mode::Auto && local.mode == Mode::ByRank;
-        if local.mode.places()
-            && local.step.kind == StepKind::Tasks
-            && can_select
-            && !is_unbound_auto
-        {
-            local.step.is_lifted = stepd.lift_binding();
-        }
         local
+    }
+
+    /// Next in `user_init`: lifts the binding, if that is needed and can be finished.
+    pub fn lift_binding(&mut self, stepd: &impl NodeSource) {
+        if !lift::is_needed(self.words, self.mode, &self.step) {
+            return;
+        }
+        let (Some(devices), Some(allowed)) = (stepd.device_list(), stepd.last_allowed()) else {
+            return;
+        };
+        if lift::can_be_finished(&self.step, self.node.is_ok(), &devices) {
+            self.denied_files = lift::denied_files(&devices, &allowed);
+            self.step.is_lifted = allowed.is_empty() || stepd.lift_binding();
+        }
+    }
+
+    /// The device files for which each task must find out whether it can open them.
+    pub fn files_to_test(&self) -> Vec<DeviceFile> {
+        let mut files = self.node.as_ref().map(Node::files).unwrap_or_default();
+        files.extend(&self.denied_files);
+        files.sort();
+        files.dedup();
+        files
     }
 
     fn read(&mut self, said: &Said, stepd: &impl NodeSource) -> Result<Node, Error> {
@@ -150,13 +167,8 @@ impl LocalStep {
             let has_others = task.absent.len() < step_files(&self.step, node).count();
             return Err(not_in_container(task.absent[0], has_others, &task.env));
         }
-        match verify_others_are_closed(&self.step, node, &task.open) {
-            // Under cgroup v2 a task's filter replaces the step's, so a lift that went wrong could do this.
-            Err(error) if self.step.is_lifted && !self.has_jobs_filter => {
-                return Err(Error::new(ErrorKind::ForeignGpu, error.to_string()));
-            }
-            Err(error) if !self.has_jobs_filter => return Err(error),
-            _ => {}
+        if !self.has_jobs_filter {
+            verify_others_are_closed(&self.step, node, &task.open)?;
         }
         let mut plan = Plan::unplaced(node, &self.step, self.words)?;
         if plan.places() {
@@ -169,6 +181,7 @@ impl LocalStep {
     }
 
     fn decide(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
+        let plan = lift::verify_denied(&self.denied_files, task).and(plan);
         let plan = plan.as_ref().map_err(Clone::clone);
         let mut decision = decide(self.words, self.mode, &self.step, plan, task);
         if let Outcome::Start(start) = &mut decision.outcome {

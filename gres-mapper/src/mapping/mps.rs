@@ -1,14 +1,23 @@
 //! NVIDIA's Multi-Process Service: which tasks get a daemon under the word `mps`, and how a daemon's clients name GPUs.
 //!
-//! A client's numbers count its daemon's GPUs, and not those that it can open. A UUID means the same to both.
+//! A client's numbers count those of the daemon's GPUs that the client can open, in PCI order.
+//! A list that starts with the UUID of a GPU which the daemon lacks gives no GPU at all.
 
 use super::Mapping;
 use super::choice::Choice;
+use super::naming::Naming;
 use crate::placement::GpuPosition;
-use crate::{Change, CpuSet, DaemonOwner, List, Plan, Selector, StepKind, Task, Vendor};
+use crate::runtime::View;
+use crate::text::listed;
+use crate::{
+    Change, CpuSet, DaemonOwner, Environment, List, Plan, Selector, StepKind, Task, Vendor,
+};
 
 /// The most clients that the server of one GPU takes.
 const MAX_CLIENTS: usize = 48;
+
+/// A client gets fewer work queues than a plain process, unless this variable gives it the plain number.
+pub const WORK_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "8");
 
 /// The daemon that a task is to join, or to start if it is the first.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -21,25 +30,31 @@ pub struct MpsDaemon {
     pub cpus: CpuSet,
 }
 
-/// For a task that sees the GPUs `seen`. This has the last word on CUDA's variable.
+/// This has the last word on CUDA's variable.
 pub(super) fn export(
     plan: &Plan,
     task: &Task,
     choice: &Choice,
-    seen: &[GpuPosition],
+    naming: &Naming,
     mapping: &mut Mapping,
 ) {
     // Its job's flag is meant for its steps.
     if plan.step.kind == StepKind::Launcher && !task.is_narrowed {
         return;
     }
-    if task.mps.reaches == Some(DaemonOwner::User) {
-        name_by_uuid(plan, task, seen, mapping);
+    let is_users_list = task.is_narrowed || plan.users_choice.is_some();
+    if let Some(DaemonOwner::User(Some(daemons_list))) = &task.mps.reaches {
+        if naming.vendor == Vendor::Nvidia && !is_users_list {
+            let uuids = uuids_if_numbers_are_wrong(plan, naming, daemons_list);
+            mapping
+                .changes
+                .extend(uuids.map(|uuids| Change::set(Selector::Cuda.name(), uuids)));
+        }
     }
     if !plan.words.mps {
         return;
     }
-    match daemon(plan, task, choice, seen) {
+    match daemon(plan, task, choice, &naming.gpus()) {
         Ok(Some(daemon)) => {
             mapping
                 .changes
@@ -47,6 +62,16 @@ pub(super) fn export(
             mapping
                 .changes
                 .push(Change::set("CUDA_MPS_PIPE_DIRECTORY", &daemon.folder));
+            let (name, queues) = WORK_QUEUES;
+            if task.env.get(name).is_none() {
+                mapping.changes.push(Change::set(name, queues));
+            }
+            if task.mps.is_out_of_reach {
+                let (parent, _) = daemon.folder.rsplit_once('/').unwrap_or_default();
+                mapping.warnings.push(format!(
+                    "a container with its own /dev and /tmp cannot reach the MPS daemon; give it -B /dev,{parent}"
+                ));
+            }
             mapping.mps = Some(daemon);
             if plan.step.tasks > MAX_CLIENTS * plan.allocation.total {
                 let remark = format!(
@@ -144,20 +169,37 @@ fn is_on_shared_gpu(plan: &Plan, task: &Task, choice: &Choice) -> Result<bool, &
     Ok(is_shared)
 }
 
-/// For a task that will reach a daemon of its job's.
-fn name_by_uuid(plan: &Plan, task: &Task, seen: &[GpuPosition], mapping: &mut Mapping) {
-    let name = Selector::Cuda.name();
-    if plan.allocation.vendor != Some(Vendor::Nvidia)
-        || task.is_narrowed
-        || plan.users_choice.is_some()
-    {
-        return;
+/// For a task that will reach a daemon which its job started with `CUDA_VISIBLE_DEVICES=daemons_list`.
+fn uuids_if_numbers_are_wrong<'a>(
+    plan: &Plan<'a>,
+    naming: &Naming,
+    daemons_list: &str,
+) -> Option<List<&'a str>> {
+    let node = plan.node;
+    let mut gpus = naming.gpus();
+    if node.constrained {
+        // A daemon with the job's first GPUs counts as the task does. A task that takes all GPUs needs no right count.
+        let has_first_gpus = daemons_list == listed(0..daemons_list.split(',').count());
+        if has_first_gpus || naming.sees_all {
+            return None;
+        }
+    } else {
+        let env = Environment::from_iter([(Selector::Cuda.name(), daemons_list)]);
+        let mut served = View::new(node, Vendor::Nvidia, &node.files(), &env).indices(node)?;
+        served.sort();
+        let index = |gpu: &GpuPosition| plan.allocation[*gpu].index;
+        if gpus
+            .iter()
+            .map(index)
+            .all(|index| served.get(index.0 as usize) == Some(&index))
+        {
+            return None;
+        }
+        if gpus.iter().any(|gpu| served.contains(&index(gpu))) {
+            gpus.retain(|gpu| served.contains(&index(gpu)));
+        }
     }
-    let uuids: Option<List<&str>> = seen
-        .iter()
-        .map(|position| plan.allocation.uuid(*position))
-        .collect();
-    mapping
-        .changes
-        .extend(uuids.map(|uuids| Change::set(name, uuids)));
+    gpus.into_iter()
+        .map(|gpu| plan.allocation.uuid(gpu))
+        .collect()
 }

@@ -50,10 +50,14 @@ impl Naming {
                 devices = own_tiles(plan, &task.env, devices, &placement.sharing(task.rank));
             }
         }
+        let sees_all = sees_all(plan, task, &present, &devices);
+        let is_ordered_by_speed =
+            !order_is_known(vendor, &present, task.env.get("CUDA_DEVICE_ORDER"));
+        let keeps_cudas_order = is_ordered_by_speed && sees_all && choice.placed.is_none();
         Ok(Self {
             vendor,
-            uuids: uuids_to_select_by(plan, vendor, &devices, warnings)?,
-            sees_all: sees_all(plan, task, &present, &devices),
+            uuids: uuids_to_select_by(plan, vendor, &devices, keeps_cudas_order, warnings)?,
+            sees_all,
             one_model: order_is_known(vendor, &present, None),
             reaches_all: plan.allocation.reachable(&task.open).len() == plan.allocation.total,
             devices,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::choice::Choice;
+use super::given::shares_by_index;
 use super::naming::number;
 use crate::placement::{GpuPosition, Placement};
 use crate::runtime::runtime_devices;
@@ -23,7 +24,11 @@ pub(super) fn named_gpus(plan: &Plan) -> Option<Vec<Vec<GpuPosition>>> {
             .collect();
     }
     let by_uuid = plan.node.gres.iter().any(|gres| gres.uuid.is_some());
-    let counts_the_steps_gpus = !by_uuid && (plan.node.constrained || step.sharing == Some(true));
+    let counts_the_steps_gpus = match step.sharing {
+        _ if by_uuid => false,
+        Some(true) => !shares_by_index(plan),
+        _ => plan.node.constrained,
+    };
     let indices_of = |rank: usize| -> Option<Vec<GresIndex>> {
         if counts_the_steps_gpus {
             let positions = positions_by_binding(&step.tres_bind, step.gpus.len(), rank)?;

@@ -3,7 +3,9 @@
 use super::Mapping;
 use super::naming::Naming;
 use crate::slurm::is_slurms;
-use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Plan, Selector, Vendor};
+use crate::{
+    Change, Environment, Error, ErrorKind, List, Ordinal, Plan, Selector, StepKind, Vendor,
+};
 
 /// Adds the variables to the mapping. Returns whether the runtime is then sure to list just the task's devices, in
 /// their order.
@@ -32,15 +34,24 @@ pub(super) fn select(
     }
 
     let ordinals: List<Ordinal> = naming.devices.iter().map(|device| device.ordinal).collect();
+    let uuids: Option<List<&str>> = naming
+        .gpus()
+        .into_iter()
+        .map(|gpu| plan.allocation.uuid(gpu))
+        .collect();
     for &other in Selector::ALL {
         if Some(other) == selector {
             mapping
                 .changes
-                .push(Change::set(other.name(), naming.list()));
+                .push(Change::set(other.name(), list(plan, naming)));
         } else if other != vendor.selector() && may_rewrite(plan, other, env) {
-            mapping
-                .changes
-                .extend(vendor.beside(other, selector, plan.node, &ordinals));
+            mapping.changes.extend(vendor.beside(
+                other,
+                selector,
+                plan.node,
+                &ordinals,
+                uuids.as_ref(),
+            ));
         }
     }
     Ok(match selector {
@@ -48,6 +59,18 @@ pub(super) fn select(
         Some(_) => order_is_known || naming.uuids.is_some(),
         None => order_is_known && naming.sees_all,
     })
+}
+
+/// The value of the variable that selects the task's devices.
+fn list(plan: &Plan, naming: &Naming) -> String {
+    // Where Slurm sets no list, a job script may export its own for its steps. A later `srun` must remove ours and keep
+    // the script's, even if both name the same GPUs. So ours gets a leading zero, which changes no number.
+    let is_added_to_script =
+        plan.step.kind == StepKind::Launcher && !plan.node.selectors.contains(&Selector::Cuda);
+    if is_added_to_script && naming.vendor == Vendor::Nvidia && naming.uuids.is_none() {
+        return format!("0{}", naming.list());
+    }
+    naming.list()
 }
 
 /// What becomes of `CUDA_DEVICE_ORDER`. CUDA puts the fastest model first. Fixing the order changes what `cuda:0` is,

@@ -6,7 +6,7 @@ use super::exports::with_common_parts;
 use super::{Mapping, undo};
 use crate::slurm::{Binding, positions_by_binding};
 use crate::text::listed;
-use crate::{Change, Mode, Request, Selector, Step, StepKind, Task, Vendor};
+use crate::{Change, GresIndex, Mode, Node, Request, Selector, Step, StepKind, Task, Vendor};
 
 /// The step's own list, shared out by rank if the `mode` in force says so, and the variables of `torch`.
 pub(super) fn mapping(words: Request, mode: Mode, step: &Step, task: &Task) -> Mapping<'static> {
@@ -22,8 +22,18 @@ pub(super) fn mapping(words: Request, mode: Mode, step: &Step, task: &Task) -> M
 }
 
 /// Whether the step's list alone selects GPUs rightly, so that a binding can be lifted without knowing more.
-pub(super) fn has_list_to_share(step: &Step) -> bool {
-    let has_list = |selector: &Selector| entries(step, selector.name()).is_some();
+/// `devices` is Slurm's list of devices.
+pub(super) fn has_list_to_share(step: &Step, devices: &Node) -> bool {
+    // A number cannot select a MIG instance, or a device of a kind that we do not know.
+    let selects = |(entry, index): (&&str, &GresIndex)| {
+        let gres = devices.gres.get(index.0 as usize);
+        entry.starts_with("MIG-")
+            || gres.is_some_and(|gres| !gres.files.is_empty() && !gres.is_instance())
+    };
+    let has_list = |selector: &Selector| {
+        entries(step, selector.name())
+            .is_some_and(|list| list.iter().zip(step.gpus.iter()).all(selects))
+    };
     // Level Zero may count tiles.
     step.driver
         .is_some_and(|vendor| vendor != Vendor::Intel && vendor.variables().iter().any(has_list))
@@ -51,8 +61,8 @@ fn share_out_list(words: Request, mode: Mode, step: &Step, task: &Task, mapping:
     }
     mapping.own = (step.kind != StepKind::Launcher).then_some(own);
 
-    let rocr_selects =
-        step.driver == Some(Vendor::Amd) && entries(step, Selector::Rocr.name()).is_some();
+    let rocr_list =
+        entries(step, Selector::Rocr.name()).filter(|_| step.driver == Some(Vendor::Amd));
     let selectors = Selector::SLURM_DEFAULT
         .iter()
         .map(|selector| selector.name());
@@ -60,13 +70,15 @@ fn share_out_list(words: Request, mode: Mode, step: &Step, task: &Task, mapping:
         let Some(entries) = entries(step, name) else {
             continue;
         };
-        let list =
-            if rocr_selects && [Selector::Cuda.name(), Selector::Opencl.name()].contains(&name) {
-                listed(0..share.len())
-            } else {
-                listed(share.iter().map(|at| entries[*at]))
-            };
-        mapping.changes.push(Change::set(name, list));
+        let indexes_rocr = [Selector::Cuda.name(), Selector::Opencl.name()].contains(&name);
+        let list = match &rocr_list {
+            // If a script unsets ROCr's variable, numbers from 0 must still name the step's own GPUs.
+            Some(rocr) if indexes_rocr => {
+                (listed(rocr) == listed(0..count)).then(|| listed(0..share.len()))
+            }
+            _ => Some(listed(share.iter().map(|at| entries[*at]))),
+        };
+        mapping.changes.push(Change::new(name, list));
     }
 }
 

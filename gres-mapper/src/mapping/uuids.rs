@@ -4,10 +4,12 @@ use super::naming::Device;
 use crate::{Error, ErrorKind, List, Plan, Vendor};
 
 /// The list of UUIDs for the selector, where Slurm or the user wants one.
+/// `keeps_cudas_order` says that the task must find its fastest GPU first, as on stock Slurm. Only CUDA knows that order.
 pub(super) fn uuids_to_select_by(
     plan: &Plan,
     vendor: Vendor,
     devices: &[Device],
+    keeps_cudas_order: bool,
     warnings: &mut Vec<String>,
 ) -> Result<Option<String>, Error> {
     let slurms_uuid = |device: &Device| plan.allocation[device.gpu].gres.uuid.as_deref();
@@ -30,6 +32,11 @@ pub(super) fn uuids_to_select_by(
         "without ConstrainDevices only Slurm's numbers keep jobs apart"
     } else if vendor == Vendor::Intel {
         "Level Zero selects by number alone"
+    } else if keeps_cudas_order && !slurm_names {
+        let warning = "GPUs are named by number, since they differ in model and UUIDs could change their order; \
+            export CUDA_DEVICE_ORDER=PCI_BUS_ID, or drop the word uuid";
+        warnings.push(warning.to_owned());
+        return Ok(None);
     } else if let Some(uuids) = uuids {
         return Ok(Some(uuids.to_string()));
     } else if slurm_names {

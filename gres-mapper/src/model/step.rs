@@ -58,6 +58,8 @@ pub(crate) struct Inside {
     pub unseen: usize,
     /// All the numbers in the `SLURM_STEP_GPUS` of the node's tasks, as far as they have met.
     pub told_to_all: GresSet,
+    /// Whether they have all met.
+    pub all_met: bool,
     /// Whether they have all met, and none is confined.
     pub all_reach: bool,
     /// False in a container without Slurm's files, where GRES indices are made up.
@@ -188,13 +190,15 @@ pub struct MpsFacts {
     pub reaches: Option<DaemonOwner>,
     /// How the path of each of its step's own daemons begins. `None` for root, who gets none.
     pub folder_stem: Option<String>,
+    /// Whether its program is a container that could not reach a daemon.
+    pub is_out_of_reach: bool,
 }
 
 /// Who has started an MPS daemon.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum DaemonOwner {
-    /// The task's user.
-    User,
+    /// The task's user. This is the daemon's `CUDA_VISIBLE_DEVICES`, if it has one.
+    User(Option<String>),
     /// Another, as for Slurm's `gres/mps`.
     Site,
 }

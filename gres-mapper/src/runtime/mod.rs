@@ -4,9 +4,10 @@ pub(crate) mod containers;
 mod entry;
 mod view;
 
-pub use containers::ENV_FILE;
+pub use containers::{ENV_FILE, hides_mps};
 pub use view::{Device, View};
 
+use crate::text::listed;
 use crate::{Change, DeviceFile, Environment, Gpu, List, Node, Ordinal, Selector, Vendor};
 
 impl Vendor {
@@ -34,12 +35,14 @@ impl Vendor {
     }
 
     /// What becomes of `other`, a variable in use, when `selector` selects the devices numbered `ordinals`.
+    /// `uuids` are theirs, if each has one.
     pub(crate) fn beside(
         self,
         other: Selector,
         selector: Option<Selector>,
         node: &Node,
         ordinals: &List<Ordinal>,
+        uuids: Option<&List<&str>>,
     ) -> Option<Change> {
         let is_read = other == Selector::Opencl || self.variables().contains(&other);
         if !is_read {
@@ -49,11 +52,18 @@ impl Vendor {
                 .all(|gpu| Some(gpu.vendor) != other.vendor());
             is_absent.then(|| Change::new(other.name(), None))
         } else if selector == Some(Selector::Rocr) {
-            // The others index what ROCR_VISIBLE_DEVICES left.
-            Some(Change::set(
-                other.name(),
-                (0..ordinals.len()).collect::<List<_>>(),
-            ))
+            // The others index what ROCR_VISIBLE_DEVICES left. A script may unset that variable. Without
+            // ConstrainDevices, numbers from 0 then name the node's first GPUs, which may be another job's.
+            let count = ordinals.len();
+            let are_the_first = ordinals.iter().all(|ordinal| (ordinal.0 as usize) < count);
+            let list = if node.constrained || are_the_first {
+                Some(listed(0..count))
+            } else if other == Selector::Opencl {
+                None
+            } else {
+                uuids.map(List::to_string)
+            };
+            Some(Change::new(other.name(), list))
         } else {
             Some(Change::set(other.name(), ordinals))
         }

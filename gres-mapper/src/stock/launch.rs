@@ -9,7 +9,8 @@ use crate::mapping::{HintCounter, LocalStep, NodeSource, Outcome, Start, Wanted,
 use crate::slurm::log::Entry;
 use crate::slurm::{Launch, Said, SaidOfCpus, Slurmstepd, SrunOptions, release};
 use crate::{
-    Action, DeviceFile, Error, ErrorKind, GresSet, Locality, Node, SharedMemory, Step, Task,
+    Action, DeviceFile, Error, ErrorKind, GresIndex, GresSet, Locality, Node, SharedMemory, Step,
+    Task,
 };
 
 /// A step as Slurm has it on one node, and what may go wrong there.
@@ -94,6 +95,9 @@ impl<'a> Scene<'a> {
                 }
             }
             Action::Map(words) => local = Some(LocalStep::begin(words, &said, &stepd)),
+        }
+        if let Some(local) = &mut local {
+            local.lift_binding(&stepd);
         }
         let mut tasks = Vec::new();
         for Bound { mut task, allowed } in bound {
@@ -215,12 +219,18 @@ impl Slurmstepd for Model<'_> {
 
 impl NodeSource for Model<'_> {
     /// It gives no more than the real one would, so that a mapping which needs more goes wrong here too.
-    fn read_node(&self, _: &Step, wanted: Wanted) -> Result<Node, Error> {
+    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
         if !self.scene.is_readable {
             return Err(Error::new(ErrorKind::Driver, "the driver is sick"));
         }
         let mut node = self.scene.node.clone();
         node.cores.clear();
+        // Slurm's list of devices has no UUIDs. The plugin learns those of the step from its variables.
+        for (index, gres) in (0..).map(GresIndex).zip(&mut node.gres) {
+            if !step.gpus.contains(&index) && !gres.files.is_empty() {
+                gres.uuid = None;
+            }
+        }
         if !wanted.topology {
             node.domains.clear();
             node.gpus
@@ -243,7 +253,7 @@ impl NodeSource for Model<'_> {
     }
 
     fn lift_binding(&self) -> bool {
-        self.is_lifted.set(self.scene.is_checked);
-        self.scene.is_checked
+        self.is_lifted.set(true);
+        true
     }
 }

@@ -11,8 +11,8 @@ use super::headers::IS_CHECKED;
 use super::private::{items, symbol};
 use super::system::{library_names, symbol_in_library};
 
-/// Linux gives character devices majors below 512.
-const NO_SUCH_MAJOR: u32 = 0xfff;
+/// Linux gives character devices majors below 512, so no device has this bit in its major.
+const LIFTED: u32 = 0x800;
 
 /// How `gres_device_t` begins: one device file of the GPU with this GRES index. We follow none of its pointers.
 #[repr(C)]
@@ -58,11 +58,15 @@ impl SlurmDevices {
         }
     }
 
-    /// Copies of them, as they stand.
+    /// Copies of them, with their true majors.
     pub fn read(&self) -> impl Iterator<Item = Device> {
         // SAFETY: each is a live gres_device_t.
         let devices = self.devices.iter().map(|device| unsafe { device.read() });
-        devices.filter(|device| (0..MAX_GRES as c_int).contains(&device.index))
+        let valid = devices.filter(|device| (0..MAX_GRES as c_int).contains(&device.index));
+        valid.map(|device| Device {
+            major: device.major & !LIFTED,
+            ..device
+        })
     }
 
     /// Gives the step's own devices a number that no device has, so that Slurm's rules for each task miss them.
@@ -74,8 +78,17 @@ impl SlurmDevices {
             // SAFETY: it is a live gres_device_t, and nothing else uses it while a hook runs.
             let device = unsafe { &mut *device.as_ptr() };
             if device.allowed != 0 {
-                device.major = NO_SUCH_MAJOR;
+                device.major |= LIFTED;
             }
+        }
+    }
+
+    /// For the tests of the check that follows a lift: makes the next lift take every device.
+    #[cfg(feature = "fault-injection")]
+    pub fn mark_all(&self) {
+        for device in &self.devices {
+            // SAFETY: as in `lift`.
+            unsafe { (*device.as_ptr()).allowed = 1 };
         }
     }
 }

@@ -94,6 +94,8 @@ unsafe fn enter(hook: Hook, spank: spank_t, count: c_int, arguments: *const *con
             Hook::TaskInit => crate::task_init(&handle, config),
             Hook::Exit => crate::exit(&handle),
         }
+        #[cfg(feature = "fault-injection")]
+        config.panic_if_told(&format!("{context:?}{hook:?}End"));
     };
     // slurmd and the prolog load the plugin too. It has nothing to do there.
     let has_work = matches!(

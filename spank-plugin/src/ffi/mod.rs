@@ -10,7 +10,7 @@ mod system;
 pub(crate) use devices::SlurmDevices;
 pub(crate) use layout::Layout;
 pub(crate) use private::{ParsedOptions, cpus_of_cores};
-pub(crate) use system::{CommandEnvironment, exit, own_path, shared_words};
+pub(crate) use system::{CommandEnvironment, exit, first_operand, own_path, shared_words};
 
 /// Constants and types from the headers that this plugin was built against.
 #[allow(dead_code, non_camel_case_types, non_upper_case_globals)]

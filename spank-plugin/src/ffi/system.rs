@@ -33,6 +33,15 @@ pub(crate) fn own_path() -> Option<PathBuf> {
     }
 }
 
+/// Where `getopt` has stopped. In `srun`, once it has parsed its options, this is the index of the program's name.
+pub(crate) fn first_operand() -> usize {
+    unsafe extern "C" {
+        static mut optind: c_int;
+    }
+    // SAFETY: only the thread that parses the options, and calls our hook, changes it.
+    unsafe { optind as usize }
+}
+
 /// The paths of the libraries in this process, in the order in which they were loaded.
 pub(super) fn library_names() -> Vec<CString> {
     unsafe extern "C" fn add(

@@ -81,14 +81,16 @@ impl Slurmstepd for Facts<'_> {
     }
 
     fn last_allowed(&self) -> Option<GresSet> {
-        let devices = self.devices()?;
-        // MIG instances share their card's file, so a GPU counts only with all its files.
+        let devices: Vec<_> = self.devices()?.read().collect();
+        // Where GPUs share a file, Slurm may mark only the first entry that has it.
+        let marked = devices.iter().filter(|device| device.allowed != 0);
+        let marked: Vec<_> = marked.map(|device| (device.major, device.minor)).collect();
+        // MIG instances share their GPU's file, so an index counts only if all its files are allowed.
         let is_allowed = |index: &i32| {
-            devices
-                .read()
-                .all(|device| device.index != *index || device.allowed != 0)
+            let mut files = devices.iter().filter(|device| device.index == *index);
+            files.all(|device| marked.contains(&(device.major, device.minor)))
         };
-        let indices = devices.read().map(|device| device.index).filter(is_allowed);
+        let indices = devices.iter().map(|device| device.index).filter(is_allowed);
         Some(indices.map(|index| GresIndex(index as u32)).collect())
     }
 
@@ -140,6 +142,14 @@ impl NodeSource for Facts<'_> {
     }
 
     fn lift_binding(&self) -> bool {
+        // The kernel would refuse Slurm's rule for a renumbered device, and the step would fail to launch.
+        if self.probe.has_device_allow_list() {
+            return false;
+        }
+        #[cfg(feature = "fault-injection")]
+        if self.config.has_fault("lift=all") {
+            self.devices().map(SlurmDevices::mark_all);
+        }
         self.devices().map(SlurmDevices::lift).is_some()
     }
 }

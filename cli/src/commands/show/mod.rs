@@ -11,7 +11,7 @@ use node_probe::{Probe, mps};
 use runtime::Comparison;
 use serde_json::json;
 
-use crate::inventory::{Inventory, Row, State, no_gpu_was_asked};
+use crate::inventory::{Inventory, LATE_PEERS, Row, State, no_gpu_was_asked};
 use crate::machine::{self, NO_GPU};
 use crate::output::remedy::for_this_cluster;
 use crate::output::{Page, Tone, cell, listed, print_json};
@@ -54,6 +54,9 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
             .iter()
             .map(|doubt| format!("cannot tell which GPUs it should have: {doubt}")),
     );
+    if inventory.lacks_peers {
+        notes.push(LATE_PEERS.to_owned());
+    }
     if !inventory.in_order {
         notes.push(
             "CUDA puts the fastest model first; export CUDA_DEVICE_ORDER=PCI_BUS_ID for this order"

@@ -2,10 +2,13 @@
 
 use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use gres_mapper::mapping::{Decision, LocalStep, Outcome};
+use gres_mapper::runtime::hides_mps;
 use gres_mapper::slurm::step_files;
-use gres_mapper::{Error, Request, Task};
+use gres_mapper::{DeviceFile, Error, Request, Task};
 use node_probe::{Probe, affinity, env_file, mps};
 use slurm_spank::SpankHandle;
 
@@ -14,43 +17,32 @@ use crate::config::Config;
 use crate::ffi;
 use crate::stepd::{job_env, log};
 
+/// Whether this task has its new variables.
+static IS_APPLIED: AtomicBool = AtomicBool::new(false);
+
 /// Maps the task, or gives it what it can with a warning, or ends it.
 pub(crate) fn run(spank: &SpankHandle, config: &Config, words: Request) {
     let guard = local_step();
     let Some(local) = guard.as_ref() else {
         return without_step(spank, words);
     };
-    let mut task = this_task(spank, words);
-    task.cpus = affinity::of(0).unwrap_or_default();
-    if let Ok(node) = &local.node {
-        let probe = Probe::default();
-        task.open = probe.open_files(node);
-        task.absent = step_files(&local.step, node)
-            .map(|(_, file)| file)
-            .collect();
-        task.absent
-            .retain(|file| !task.open.contains(file) && !probe.exists(&file.to_string()));
-    }
+    let task = this_task(spank, words, local);
     for argument in config.site.wrong.iter().map(ToString::to_string) {
         if local.is_first(&task, &argument) {
             say(&argument);
         }
     }
     if let Err(error) = carry_out(spank, words, local, &task, local.start_task(&task)) {
-        fall_back(spank, words, local, &task, error);
+        fall_back(spank, words, local, error);
     }
 }
 
 /// After a panic in this hook.
 pub(crate) fn give_up(spank: &SpankHandle, words: Request) {
     match local_step().as_ref() {
-        Some(local) => fall_back(
-            spank,
-            words,
-            local,
-            &this_task(spank, words),
-            internal_error(),
-        ),
+        // The fallback could give it a GPU that a peer has got from the placement.
+        Some(_) if IS_APPLIED.load(SeqCst) => say(&internal_error().to_string()),
+        Some(local) => fall_back(spank, words, local, internal_error()),
         None => without_step(spank, words),
     }
 }
@@ -64,14 +56,15 @@ fn without_step(spank: &SpankHandle, words: Request) {
     }
 }
 
-fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, task: &Task, error: Error) {
+fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, error: Error) {
     let attempt = || {
+        let task = this_task(spank, words, local);
         carry_out(
             spank,
             words,
             local,
-            task,
-            local.give_up(task, error.clone()),
+            &task,
+            local.give_up(&task, error.clone()),
         )
     };
     let has_worked = catch_unwind(AssertUnwindSafe(attempt)).is_ok_and(|result| result.is_ok());
@@ -81,18 +74,27 @@ fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, task: &Task
     }
 }
 
-fn this_task(spank: &SpankHandle, words: Request) -> Task {
+fn this_task(spank: &SpankHandle, words: Request, local: &LocalStep) -> Task {
+    let probe = Probe::default();
+    let mut open = local.files_to_test();
+    open.retain(|file| probe.may_open(*file));
     let rank = spank.task_id().unwrap_or_default() as usize;
-    let mut task = Task::new(rank, Vec::new(), job_env::read(spank));
-    let installed = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
-    task.env_file = installed.or_else(|| env_file::in_home(task.env.get("HOME")));
-    task.mps = mps::facts(words, &task.env, || {
-        format!(
-            "{}.{}",
-            spank.job_id().unwrap_or_default(),
-            spank.job_stepid().unwrap_or_default()
-        )
-    });
+    let mut task = Task::new(rank, open, job_env::read(spank));
+    task.cpus = affinity::of(0).unwrap_or_default();
+    if let Ok(node) = &local.node {
+        let files = step_files(&local.step, node).map(|(_, file)| file);
+        let is_absent =
+            |file: &DeviceFile| !task.open.contains(file) && !probe.exists(&file.to_string());
+        task.absent = files.filter(is_absent).collect();
+    }
+    task.env_file = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
+    task.mps.reaches = mps::running_daemon(&task.env);
+    if words.mps {
+        let job = spank.job_id().unwrap_or_default();
+        let step = spank.job_stepid().unwrap_or_default();
+        task.mps.folder_stem = mps::folder_stem(&task.env, &format!("{job}.{step}"));
+        task.mps.is_out_of_reach = hides_mps(&spank.job_argv_os().unwrap_or_default(), &task.env);
+    }
     task
 }
 
@@ -115,6 +117,7 @@ fn carry_out(
         }
     }
     job_env::apply(spank, &task.env, &start.changes)?;
+    IS_APPLIED.store(true, SeqCst);
     let id = spank.task_global_id().unwrap_or_default();
     if let Some(Err(error)) = start.affinity.as_ref().map(affinity::bind) {
         say(&format!("task {id}: {error}"));

@@ -24,11 +24,17 @@ fn said(spank: &SpankHandle, config: &Config, words: Request) -> Said {
 pub(crate) fn begin(spank: &SpankHandle, config: &Config, words: Request) {
     let said = said(spank, config, words);
     clear_for_tasks(spank);
-    *local_step() = Some(LocalStep::begin(words, &said, &Facts::new(spank, config)));
+    let facts = Facts::new(spank, config);
+    let step = LocalStep::begin(words, &said, &facts);
+    // The step is stored first, so that the tasks know of the lift even after a panic.
+    local_step().insert(step).lift_binding(&facts);
 }
 
-/// After a panic in this hook: remembers only the step.
+/// After a panic in this hook: remembers only the step, unless it is stored already.
 pub(crate) fn give_up(spank: &SpankHandle, config: &Config, words: Request) {
+    if local_step().is_some() {
+        return;
+    }
     let said = said(spank, config, words);
     clear_for_tasks(spank);
     *local_step() = Some(LocalStep::unread(words, &said, internal_error()));

@@ -4,6 +4,7 @@ mod fabric_provider;
 mod gpu_visibility;
 mod mpi_launch;
 mod mpi_malloc;
+mod mps;
 mod network_card;
 mod processes;
 mod sharp_daemon;
@@ -14,6 +15,7 @@ use crate::output::finding::Finding;
 pub const ALL: &[Check] = &[
     gpu_visibility::CHECK,
     processes::CHECK,
+    mps::CHECK,
     network_card::CHECK,
     mpi_malloc::CHECK,
     mpi_launch::CHECK,
