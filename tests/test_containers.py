@@ -58,7 +58,7 @@ def test_it_has_the_mapping_and_whatever_a_script_or_a_launcher_has_set_since(co
 @pytest.mark.any_release
 def test_a_typed_file_can_be_named_beside_ours(contained):
     contained.write("/tmp/own.env", "OWN=1\n", mode="644")
-    option = '"--env-file=$APPTAINER_ENV_FILE,/tmp/own.env"'
+    option = '"--env-file=$SINGULARITY_ENV_FILE,/tmp/own.env"'
     show = f"APPTAINER_CLEANENV=1 inside {option} CUDA_VISIBLE_DEVICES OWN"
     assert lines(contained, f"srun -n2 --gpus-per-task=1 --gpu-remap sh -c '{show}'") == ["1 1", "2 1"]
 
@@ -74,7 +74,7 @@ def test_the_installed_file_is_used_and_a_job_runs_without_any(contained):
     contained.run(f"mkdir -p $(dirname {INSTALLED})", root=True)
     contained.write(INSTALLED, (PROJECT / "gres-mapper/src/runtime/apptainer.env").read_text(), mode="644")
     by_exec = WAYS[1].format("per-task")
-    assert set(lines(contained, step.format(by_exec, "printenv APPTAINER_ENV_FILE"))) == {INSTALLED}
+    assert set(lines(contained, step.format(by_exec, "printenv SINGULARITY_ENV_FILE"))) == {INSTALLED}
     assert lines(contained, step.format(by_exec, "inside --cleanenv CUDA_VISIBLE_DEVICES")) == list("1237")
 
 

@@ -35,9 +35,13 @@ keep() {
   rm -rf "$folder"
 }
 
-for program in $control nvidia-cuda-mps-server; do
-  command -v "$program" >/dev/null || fail "$program is not on PATH; load or install NVIDIA's MPS programs"
-done
+has_server() {
+  command -v nvidia-cuda-mps-server >/dev/null && return
+  # A site's wrapper may have given the daemon another PATH.
+  echo "start_server -uid $(id -u)" | $control && sleep 0.2 && [ "$(echo get_server_list | $control)" ]
+}
+
+command -v $control >/dev/null || fail "$control is not on PATH; load or install NVIDIA's MPS programs"
 command -v flock >/dev/null || fail "flock is not on PATH; install util-linux"
 
 # The folder may be removed while we wait for it.
@@ -53,6 +57,10 @@ done 2>/dev/null
 $control -d </dev/null >"$folder/said" 2>&1 8>&- 9<&- || grep -q 'already running' "$folder/said" ||
   fail "$control -d fails: $(cat "$folder/said" "$CUDA_MPS_LOG_DIRECTORY/control.log" 2>/dev/null | tail -n 2); correct that"
 flock -n 8 || exit 0
+if ! has_server; then
+  echo quit | $control
+  fail "nvidia-cuda-mps-server is not on PATH; load or install NVIDIA's MPS programs"
+fi
 # For doctor, which checks that a container has the same /dev/shm.
 stat -Lc %d /dev/shm >"$folder/shm"
 

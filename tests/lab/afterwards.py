@@ -1,16 +1,17 @@
-"""What a task's script gets that goes on to narrow a variable, or to start a container."""
+"""What a task's script gets that goes on to narrow, unset or copy a variable, or to start a container."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import permutations
 
 from judge import Report
 from runtimes import in_container, pytorch_refuses, tiles, uses
-from trials import Step
+from trials import Step, without
 
 SELECTORS = {"amd": ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"], "intel": ["ZE_AFFINITY_MASK"]}
 RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
-LIMIT = "note: with its peers openable, a script that sets device 0 itself gets the step's first GPU"
+LIMIT = "note: with its peers openable, a script that unsets or overwrites the variable loses its task's GPU"
 
 
 def selectors(step: Step) -> list[str]:
@@ -21,12 +22,22 @@ def containers(step: Step) -> Iterator[str]:
     """A container has what the plain variables say when it starts, whatever a script or launcher has set."""
     node = step.trial.node
 
-    def devices(report: Report) -> object:
+    def devices(report: Report) -> Sequence[object]:
         return tiles(node, report) if node.get("vendor") == "intel" else uses(node, report)
 
     for report in step.reports:
         if report["passed"] == "FATAL":
             yield "NO CONTAINER STARTS"
+        is_lifted = (
+            step.binding and step.trial.is_constrained and step.trial.mode != "repair" and step.trial.by == "flag"
+        )
+        with_typed_file = in_container(report | {"passed": ""}, cleanenv=True)
+        if (
+            is_lifted
+            and len(step.held) > 1 == len(set(devices(report)))
+            and devices(with_typed_file) != devices(report)
+        ):
+            yield "A TYPED ENV FILE LOSES THE GPU"
         renumbered = {name: "7" for name in RANKS if name in report and "torch" in step.trial.words}
         narrowed = [{name: report[name].split(",")[-1]} for name in selectors(step) if name in report]
         for later in (report, *(report | change for change in [renumbered, *narrowed])):
@@ -69,3 +80,31 @@ def narrowed(step: Step, stock: list[Report], ours: list[Report]) -> Iterator[st
         yield "A NARROWED LIST GIVES OTHER GPUS"
     elif not all(map(step.is_own, got)) or len(set().union(*got)) < len(set().union(*was)) - step.died:
         yield "A NARROWED LIST GIVES FEWER GPUS"
+
+
+def unsets_and_copies(step: Step) -> Iterator[str]:
+    """A script unsets one of the GPU variables, or copies one into another."""
+    node, names = step.trial.node, selectors(step)
+    for report in step.reports:
+        for name in names:
+            later = without(report, name)
+            # With no variable left, only the cgroup decides.
+            if later.keys() & set(names) and not set(uses(node, later)) <= step.held:
+                yield "A VARIABLE ON ITS OWN NAMES A FOREIGN GPU"
+
+    copied = {"amd": [*names, "HIP_VISIBLE_DEVICES"]}.get(node.get("vendor", ""), [*names, "GPU_DEVICE_ORDINAL"])
+    for stock, ours in zip(step.stock, step.reports, strict=False):
+        changes = [(without(stock, name), without(ours, name)) for name in names]
+        for source, target in permutations(copied, 2):
+            if source in stock and source in ours:
+                changes.append((stock | {target: stock[source]}, ours | {target: ours[source]}))
+        for before, after in changes:
+            was, got = uses(node, before), uses(node, after)
+            if not step.is_own(was) or not after.keys() & set(names):
+                continue
+            if not set(got) <= step.held:
+                yield "A SCRIPT GETS A FOREIGN GPU"
+            elif step.trial.mode == "repair" and len(got) < len(was):
+                yield "A SCRIPT LOSES A GPU"
+            elif not got:
+                yield LIMIT

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
+from resources import nearness
 from runtimes import numbers, tiles
 from trials import Run, Step
 
@@ -114,6 +115,10 @@ def placed(step: Step, run: Run) -> Iterator[str]:
         yield "UNBALANCED"
     if mode == "per-task":
         yield from shares(step)
+        yield from nearness(step, step.got)
+    elif step.tasks <= len(step.held):
+        # With more tasks, the list must repeat every so many ranks.
+        yield from nearness(step, [[gpu] for gpu in own])
 
 
 def as_named(step: Step, own: list[int], mode: str) -> Iterator[str]:

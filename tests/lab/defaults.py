@@ -18,7 +18,7 @@ VARYING = re.compile(r"SLURMD?_.*(JOB_?ID|STEP_?ID|PORT|PID|_TIME|SLUID|PRIO_PRO
 # variables of another is a race, also with no plugin (13 of 150 launches on 24.11).
 RACING = re.compile(r"SLURM_(.*_(HET|PACK)_GROUP_\d+|DISTRIBUTION|CPUS_PER_TASK)")
 # The stock run opts out with this, and only there is a late task marked.
-OF_THE_LAB = {"SLURM_GPU_REMAP", "WAS_AWAITED"}
+OF_THE_LAB = {"SLURM_GPU_REMAP", "WAS_AWAITED", "TRUE_CPUS"}
 
 
 def environment(report: Report) -> dict[str, str]:

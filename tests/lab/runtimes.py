@@ -127,13 +127,16 @@ def uses(node: Node, report: Report) -> list[int]:
 def in_container(report: Report, cleanenv: bool) -> Report:
     """What Apptainer makes of a task's variables.
 
-    Under --cleanenv it keeps those that its file has passed on. A prefixed copy beats the plain one either way.
+    Under --cleanenv it keeps those that its file has passed on. A prefixed copy beats the plain one either way,
+    but the file beats the copies that are marked as gpu-remap's.
     """
     passed = report.get("passed", "").split(",")
     # The report's other facts have names in lower case.
     inside = {name: value for name, value in report.items() if name.islower() or name in passed or not cleanenv}
+    marked = report.get("GPU_REMAP_COPIES", "").split(",")
     for prefix in ("SINGULARITYENV_", "APPTAINERENV_"):
-        inside |= {name.removeprefix(prefix): value for name, value in report.items() if name.startswith(prefix)}
+        copies = {name.removeprefix(prefix): value for name, value in report.items() if name.startswith(prefix)}
+        inside |= {name: value for name, value in copies.items() if name not in passed or value not in marked}
     return inside
 
 

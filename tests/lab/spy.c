@@ -1,5 +1,6 @@
 /* A SPANK plugin that runs before ours. It tells each task, in TRUE_GPUS, which GPUs Slurm gave its step on this node,
- * from Slurm's own list before anything has rewritten it for a task. Variables of the job make it play other parts. */
+ * from Slurm's own list before anything has rewritten it for a task. TRUE_CPUS has the step's CPUs.
+ * Variables of the job make it play other parts. */
 #include <slurm/slurm.h>
 #include <slurm/spank.h>
 #include <stdio.h>
@@ -8,6 +9,9 @@
 
 SPANK_PLUGIN(spy, 1)
 
+/* From slurmstepd: turns Slurm's numbers for cores into the kernel's CPUs. */
+int xcpuinfo_abs_to_mac(char *cores, char **cpus) __attribute__((weak));
+
 int slurm_spank_user_init(spank_t spank, int count, char **arguments)
 {
 	char list[4096] = "";
@@ -15,6 +19,10 @@ int slurm_spank_user_init(spank_t spank, int count, char **arguments)
 	spank_get_item(spank, S_JOB_STEPID, &step);
 	spank_getenv(spank, step == SLURM_BATCH_SCRIPT ? "SLURM_JOB_GPUS" : "SLURM_STEP_GPUS", list, sizeof list);
 	spank_setenv(spank, "TRUE_GPUS", list, 1);
+
+	char *cores, *cpus;
+	if (!spank_get_item(spank, S_STEP_ALLOC_CORES, &cores) && !xcpuinfo_abs_to_mac(cores, &cpus))
+		spank_setenv(spank, "TRUE_CPUS", cpus, 1);
 	return 0;
 }
 

@@ -9,10 +9,11 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from afterwards import containers, scripts
+from afterwards import containers, scripts, unsets_and_copies
 from choices import is_as_in_mode, users_choice
 from defaults import by_default
 from judge import Report
+from resources import confinement, cpus, local_ranks, names, nics
 from runtimes import real_runtime_agrees
 from trials import Run, Step, Trial
 
@@ -108,7 +109,8 @@ def mapped(step: Step, run: Run) -> Iterator[str]:
     if set().union(*step.got) - step.held:
         yield "FOREIGN GPU"
         return
-    yield from containers(step)
+    for check in (confinement, cpus, nics, containers):
+        yield from check(step)
     if not step.held:
         return
     if step.has_users_choice:
@@ -117,4 +119,5 @@ def mapped(step: Step, run: Run) -> Iterator[str]:
         yield "NO GPU"
     else:
         yield from is_as_in_mode(step, run)
-        yield from scripts(step)
+        for check in (names, local_ranks, scripts, unsets_and_copies):
+            yield from check(step)

@@ -65,6 +65,7 @@ impl SlurmTask {
         let count = process.gpu_count();
         let mut task = Task::new(self.rank, here.open.clone(), env.clone());
         let mut step = self.step(process);
+        let mut has_only_own_gpus = false;
         step.gpus = match &process.record {
             Some(record) => record.pool.clone(),
             None if count == 0 => GresSet::default(),
@@ -76,7 +77,10 @@ impl SlurmTask {
                 self.told(env)
             }
             None if node.constrained => self.openable(env, here, count)?,
-            None => self.numbers(env, here, count)?,
+            None => self.numbers(env, here, count)?.unwrap_or_else(|| {
+                has_only_own_gpus = Binding::of_task(env) != Binding::None;
+                self.told(env)
+            }),
         };
         task.given = process.record.as_ref().map(|record| record.given.to_vec());
         step.inside = Some(Inside {
@@ -85,6 +89,7 @@ impl SlurmTask {
             } else {
                 count.saturating_sub(step.gpus.len())
             },
+            has_only_own_gpus,
             told_to_all: here.met.told.clone(),
             all_met: here.met.all_met,
             all_reach: here.met.all_reach,
@@ -172,14 +177,20 @@ impl SlurmTask {
     }
 
     /// Without `ConstrainDevices` there are only Slurm's numbers, and a bound task has only its own.
-    fn numbers(&self, env: &Environment, here: &NodeView, count: usize) -> Result<GresSet, Error> {
+    /// `None` if the step's GPUs cannot be told from them.
+    fn numbers(
+        &self,
+        env: &Environment,
+        here: &NodeView,
+        count: usize,
+    ) -> Result<Option<GresSet>, Error> {
         if count == here.node.gres.len() {
-            return Ok(here.node.indexed().map(|(index, _)| index).collect());
+            return Ok(Some(here.node.indexed().map(|(index, _)| index).collect()));
         }
         let told = self.told(env);
         if self.is_job || env.get("SLURMD_TRES_BIND").is_none() {
             return if told.len() == count {
-                Ok(told)
+                Ok(Some(told))
             } else {
                 Err(unknown_gpus("SLURM_STEP_GPUS does not list them"))
             };
@@ -187,7 +198,7 @@ impl SlurmTask {
         let of_all: GresSet = told.iter().chain(here.met.told.iter()).copied().collect();
         let are_indices = !may_be_positions(&of_all, count);
         match &here.met.job_gpus {
-            Some(job) if job.len() == count => Ok(job.clone()),
+            Some(job) if job.len() == count => Ok(Some(job.clone())),
             Some(job) if told.iter().any(|index| !job.contains(index)) => Err(Error::new(
                 ErrorKind::ForeignGpu,
                 format!(
@@ -198,8 +209,8 @@ impl SlurmTask {
             None if !are_indices => Err(unknown_gpus(
                 "under allow-task-sharing Slurm's numbers would be another job's, and scontrol does not answer",
             )),
-            _ if of_all.len() == count && are_indices => Ok(of_all),
-            _ => Ok(told),
+            _ if of_all.len() == count && are_indices => Ok(Some(of_all)),
+            _ => Ok(None),
         }
     }
 

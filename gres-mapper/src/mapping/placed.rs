@@ -91,7 +91,11 @@ pub(super) fn is_placed(
         || !plan.node.constrained
         || step.sharing == Some(true)
         || step.inside.as_ref().is_some_and(|inside| inside.all_reach);
-    let cause = if step.gpus.len() < total && !plan.node.constrained {
+    let has_only_own_gpus = step
+        .inside
+        .as_ref()
+        .is_some_and(|inside| inside.has_only_own_gpus);
+    let cause = if (has_only_own_gpus || step.gpus.len() < total) && !plan.node.constrained {
         "a task that Slurm bound cannot tell which GPUs its step has".to_owned()
     } else if is_confined || !(is_free || binding.confines_all_or_none(total)) {
         format!("Slurm has confined tasks to some of the step's {total} GPUs")

@@ -56,6 +56,8 @@ pub struct Step {
 pub(crate) struct Inside {
     /// How many more GPUs the step has than this task knows of.
     pub unseen: usize,
+    /// Whether the step's GPUs are only those that Slurm bound to this task. Its peers may then know fewer.
+    pub has_only_own_gpus: bool,
     /// All the numbers in the `SLURM_STEP_GPUS` of the node's tasks, as far as they have met.
     pub told_to_all: GresSet,
     /// Whether they have all met.

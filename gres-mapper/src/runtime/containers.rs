@@ -1,6 +1,6 @@
 //! Gets a task's variables into Apptainer and Singularity, also through `--cleanenv`.
 //!
-//! Both evaluate the file that `*_ENV_FILE` names when a container starts, so ours passes on the plain variables as
+//! Both evaluate the file that `SINGULARITY_ENV_FILE` names when a container starts, so ours passes on the plain variables as
 //! they then stand. A copy such as `APPTAINERENV_RANK` would beat what the task's script or launcher has set since.
 
 use std::ffi::OsStr;
@@ -50,7 +50,8 @@ pub(crate) fn pass_on(step: &Step, task: &Task, changes: &[Change]) -> Vec<Chang
     let Some(file) = task.env_file.as_ref().filter(|_| !has_users_file) else {
         return added;
     };
-    added.extend(FILE_VARIABLES.map(|name| Change::set(name, file)));
+    // Apptainer reads this name too, and prefers its own. So a script that sets either name gets its own file.
+    added.push(Change::set("SINGULARITY_ENV_FILE", file));
     let mut names = IF_SET_BY_US.to_vec();
     names.retain(|name| changes.iter().any(|change| change.name == *name));
     if !names.is_empty() {

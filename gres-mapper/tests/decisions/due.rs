@@ -101,8 +101,15 @@ fn tasks_have_shared_out_their_gpus_if_they_double_up_no_more_than_they_must() {
         ("0 ", 2, false),
     ] {
         let lists: Vec<Vec<char>> = seen.split(' ').map(|gpus| gpus.chars().collect()).collect();
-        assert_eq!(are_shared_out(&lists, count), expected, "{seen}");
+        assert_eq!(
+            are_shared_out(&lists, lists.len(), count),
+            expected,
+            "{seen}"
+        );
     }
+    // Of four tasks, two are late.
+    assert!(are_shared_out(&[vec![0], vec![1]], 4, 4) && are_shared_out(&[vec![0], vec![0]], 4, 2));
+    assert!(!are_shared_out(&[vec![0], vec![0]], 4, 4));
 }
 
 #[test]

@@ -125,5 +125,5 @@ fn a_task_that_is_not_mapped_loses_an_outer_mapping_but_not_its_own() {
     assert_eq!(leftovers(&env), []);
     env.set("SLURM_STEP_ID", Some("1"));
     env.apply(&leftovers(&env));
-    assert_has(&env, "UCX_NET_DEVICES APPTAINER_ENV_FILE GPU_REMAP_STATE");
+    assert_has(&env, "UCX_NET_DEVICES SINGULARITY_ENV_FILE GPU_REMAP_STATE");
 }

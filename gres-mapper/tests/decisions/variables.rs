@@ -80,8 +80,8 @@ fn where_slurm_selects_amd_gpus_by_cudas_variable_no_other_is_put_above_it() {
 fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
     let (node, mut step) = (Node::uniform(4), step("1,3", 2));
     let file =
-        "APPTAINER_ENV_FILE=/file SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
-    let none = "APPTAINER_ENV_FILE GPU_REMAP_CONTAINER APPTAINERENV_CUDA_VISIBLE_DEVICES";
+        "APPTAINER_ENV_FILE SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
+    let none = "SINGULARITY_ENV_FILE GPU_REMAP_CONTAINER APPTAINERENV_CUDA_VISIBLE_DEVICES";
     for (kind, words, variables, expected) in [
         (
             StepKind::Tasks,

@@ -1,7 +1,7 @@
 //! What goes wrong in one task, or on the node, costs the others nothing, and each thing is said once.
 
 use gres_mapper::slurm::log::Entry;
-use gres_mapper::{DeviceFile, DeviceMinor, Task};
+use gres_mapper::{DeviceFile, DeviceMinor, Selector, Task, examples};
 
 use crate::harness::{Srun, gres};
 use crate::nodes::{crossed, intel, mig, unconstrained};
@@ -94,9 +94,23 @@ fn a_task_that_cannot_be_mapped_says_why_and_still_has_its_rank() {
 
 #[test]
 fn a_lifted_task_that_can_open_another_jobs_gpu_does_not_start() {
-    let ended = where_task_2(can_open_another_jobs_gpu).run("-n4 --gpus-per-task=1", "per-task");
-    assert_eq!(ended.uses, [[1], [2], [7]]);
-    assert!(ended.failures[0].contains("also open GPU 0"));
+    let in_a_container =
+        where_task_2(|task| is_in_a_bare_container(task) && can_open_another_jobs_gpu(task));
+    let plain = where_task_2(can_open_another_jobs_gpu);
+    for srun in [plain.clone(), unreadable(plain), in_a_container] {
+        let ended = srun.run("-n4 --gpus-per-task=1", "per-task");
+        assert_eq!(ended.uses, [[1], [2], [7]]);
+        assert!(ended.failures[0].contains("can open /dev/nvidia0"));
+    }
+    let mut srun = Srun::on(mig(), "1,2");
+    srun.meddle = |task| {
+        task.open.push(DeviceFile::Capability(DeviceMinor(0)));
+        true
+    };
+    assert_eq!(
+        srun.run("-n2 --gpus-per-task=1", "per-task").failures.len(),
+        2
+    );
 }
 
 #[test]
@@ -211,10 +225,23 @@ fn where_the_node_cannot_be_read_tasks_get_the_steps_list_and_their_ranks() {
 fn no_binding_is_lifted_where_the_steps_list_could_not_make_up_for_it() {
     let mut silent = crossed();
     silent.selectors.clear();
-    for node in [silent, intel()] {
+    let mut nameless = mig();
+    nameless.gres.iter_mut().for_each(|gres| gres.uuid = None);
+    for (node, files) in [(silent, 1), (intel(), 1), (nameless, 2)] {
         let ended = unreadable(Srun::on(node, "1,2")).run("-n2 --gpus-per-task=1", "per-task");
-        assert!(ended.tasks.iter().all(|task| task.open.len() == 1));
+        assert!(ended.tasks.iter().all(|task| task.open.len() == files));
     }
     let ended = unreadable(Srun::on(mig(), "1,3")).run("-n2 --gpus-per-task=1", "by-rank");
     assert_eq!(ended.uses, [[1], [3]]);
+}
+
+#[test]
+fn on_an_unreadable_amd_node_cudas_variable_never_names_another_jobs_gpu() {
+    let mut node = examples::node("lumi-g").unwrap();
+    node.constrained = false;
+    node.selectors = Selector::SLURM_DEFAULT.to_vec();
+    for (held, expected) in [("0,1", "0"), ("2,3", "unset")] {
+        let ended = unreadable(Srun::on(node.clone(), held)).run("-n2", "per-task");
+        assert_eq!(ended.values("CUDA_VISIBLE_DEVICES"), [expected; 2]);
+    }
 }

@@ -1,8 +1,9 @@
 //! Which tasks the word `mps` gives a daemon, and how the clients of a job's own name their GPUs.
 
+use gres_mapper::runtime::hides_mps;
 use gres_mapper::{DaemonOwner, Request, examples};
 
-use crate::harness::Srun;
+use crate::harness::{Srun, env};
 use crate::nodes::{crossed, intel, mig, unconstrained};
 
 const FOLDER: &str = "CUDA_MPS_PIPE_DIRECTORY";
@@ -126,17 +127,52 @@ fn where_it_does_not_apply_it_says_why_once() {
 }
 
 #[test]
-fn a_step_that_reaches_its_jobs_daemon_has_uuids() {
-    for (job, flags, words, expected) in [
-        ("1,2,3,7", "-n1", "repair", "GPU-3,GPU-7"),
-        ("3,7", "-n1", "repair", "GPU-3,GPU-7"),
+fn a_step_that_reaches_its_jobs_daemon_has_uuids_only_where_numbers_would_be_wrong() {
+    for (node, held, daemons_list, words, expected) in [
+        (crossed(), "3,7", "0,1,2,3", "repair", "0,1"),
+        (crossed(), "1-3,7", "1,2", "repair", "0,1,2,3"),
+        (crossed(), "1-3,7", "1,2", "per-task", "GPU-1,GPU-7"),
+        (unconstrained(), "0,1", "0,1,2", "repair", "0,1"),
+        (unconstrained(), "3,7", "1,2,3,7", "repair", "GPU-3,GPU-7"),
+        (unconstrained(), "1-3,7", "3,2", "repair", "GPU-2,GPU-3"),
     ] {
-        let mut srun = Srun::on(crossed(), "3,7").with_env(&format!("SLURM_JOB_GPUS={job}"));
-        srun.meddle = |task| task.mps.reaches.replace(DaemonOwner::User).is_none();
+        let mut srun = Srun::on(node, held).with_env(&format!("OF_DAEMON={daemons_list}"));
+        srun.meddle = |task| {
+            let list = task.env.get("OF_DAEMON").map(str::to_owned);
+            task.mps.reaches.replace(DaemonOwner::User(list)).is_none()
+        };
+        let ended = srun.run("-n2", words);
         assert_eq!(
-            srun.run(flags, words).values("CUDA_VISIBLE_DEVICES")[0],
+            ended.values("CUDA_VISIBLE_DEVICES")[0],
             expected,
-            "{job} {words}"
+            "{held} {daemons_list}"
         );
+    }
+}
+
+#[test]
+fn a_container_hides_the_daemon_if_it_is_contained_and_lacks_a_bind() {
+    for (command, variables, expected) in [
+        ("apptainer exec --contain image", "", true),
+        (
+            "/usr/bin/singularity -s run -B /tmp --nv -C image",
+            "",
+            true,
+        ),
+        (
+            "apptainer exec --compat --bind=/dev/,/tmp/gpu-remap-mps.7 image",
+            "",
+            false,
+        ),
+        (
+            "apptainer exec -c -B /tmp image",
+            "APPTAINER_BINDPATH=/data,/dev",
+            false,
+        ),
+        ("apptainer exec --nv image sh -c true", "", false),
+        ("sh -c true", "", false),
+    ] {
+        let words: Vec<&str> = command.split(' ').collect();
+        assert_eq!(hides_mps(&words, &env(variables)), expected, "{command}");
     }
 }

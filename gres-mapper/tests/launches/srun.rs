@@ -1,9 +1,9 @@
 //! The public API: lines as people paste them, and what each task tells.
 
-use gres_mapper::{Launch, LaunchedTask, Node, Srun, examples};
+use gres_mapper::{DeviceFile, DeviceMinor, Launch, LaunchedTask, Node, Srun, examples};
 
 use crate::harness::gres;
-use crate::nodes::with_threads;
+use crate::nodes::{crossed, unconstrained, with_threads};
 
 fn srun(line: &str) -> Srun {
     line.parse().unwrap()
@@ -280,4 +280,53 @@ fn a_node_lists_every_allocation_once() {
         [0, 1, 3, 4, 5].map(|count| listed(count).len()),
         [1, 4, 4, 1, 0]
     );
+}
+
+/// The lab has none of these releases. The expected GPUs were seen on builds of 23.11.4 and 25.05.8.
+#[test]
+fn under_sharing_slurm_counts_the_nodes_gpus_before_24_05_2_and_beside_a_mig_instance() {
+    let mut beside_mig = unconstrained();
+    beside_mig.gres[7]
+        .files
+        .push(DeviceFile::Capability(DeviceMinor(12)));
+    beside_mig.gres[7].uuid = Some("MIG-7".to_owned());
+    for (node, slurm, held, flags, expected) in [
+        (crossed(), "23.11.4", "5,6", "--gpu-bind=map_gpu:6,5", "6 5"),
+        (
+            unconstrained(),
+            "24.05.1",
+            "5,6",
+            "--gpu-bind=mask_gpu:0x40,0x20",
+            "6 5",
+        ),
+        (crossed(), "24.05.2", "5,6", "--gpu-bind=map_gpu:1,0", "6 5"),
+        (
+            beside_mig.clone(),
+            "25.05.8",
+            "1,2",
+            "--gpus-per-task=1",
+            "1 2",
+        ),
+        (
+            beside_mig,
+            "25.05.8",
+            "1,2",
+            "--gpu-bind=map_gpu:2,1",
+            "2 1",
+        ),
+    ] {
+        for mode in ["repair", "per-task"] {
+            let line =
+                format!("-n2 {flags} --gres-flags=allow-task-sharing --gpu-remap={mode},strict");
+            let launch = srun(&line)
+                .slurm(slurm.parse().unwrap())
+                .run(&node, gres(held))
+                .unwrap();
+            assert_eq!(
+                each(&launch.remapped, |task| task.gpus().to_string()),
+                expected,
+                "{line} on {slurm}"
+            );
+        }
+    }
 }
