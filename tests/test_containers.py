@@ -4,7 +4,7 @@ import shutil
 import subprocess
 
 import pytest
-from cluster import REPORTED, after_plugin
+from cluster import ENV_FILE, REPORTED, after_plugin
 from products import PROJECT
 from roots import CACHE
 
@@ -64,13 +64,63 @@ def test_a_typed_file_can_be_named_beside_ours(contained):
 
 
 @pytest.mark.any_release
+def test_a_scripts_own_file_is_never_dropped(contained):
+    contained.write("/tmp/own.env", "OWN=mine\n", mode="644")
+    for way in WAYS:
+        for name in ("APPTAINER_ENV_FILE", "SINGULARITY_ENV_FILE"):
+            step, own = f"srun --gpus=1 {way.format('repair')}", f"env {name}=/tmp/own.env"
+            for command in (f"{step} {own}", f"{own} {step}"):
+                assert lines(contained, f"{command} inside --cleanenv OWN") == ["mine"]
+
+
+# The image has no driver, and the lab's /dev has the files that --nv would add.
+WITH_CUDA = "-B /opt/nvidia,/proc/driver,/dev/nvidiactl,/dev/nvidia-uvm,/dev/nvidia3 /srv/image"
+
+
+@pytest.mark.any_release
+def test_a_lifted_task_keeps_its_gpu_beside_a_typed_file_and_a_script_can_still_choose_another(lab, apptainer):
+    cluster = lab(programs=True, bind=apptainer, vendors=True)
+    cluster.write("/tmp/own.env", "OWN=1\n", mode="644")
+    step, run = "srun -n2 --gpus-per-task=1 --gpu-remap=per-task", f"{apptainer}/bin/apptainer -s exec --cleanenv"
+    ask = "-B /opt/nvidia /srv/image /opt/nvidia/cuda-devices"
+    addresses = [cluster.gpu(index)["pci"] for index in (0, 1)]
+    assert lines(cluster, f"{step} {run} --env-file own.env {ask}") == addresses
+    assert lines(cluster, f"{step} env CUDA_VISIBLE_DEVICES=1 {run} {ask}") == addresses[1:] * 2
+
+
+@pytest.mark.any_release
+@pytest.mark.long
+def test_mps_in_a_container_works_or_names_the_binds_that_make_it_work(lab, apptainer):
+    cluster = lab(programs=True, bind=apptainer, vendors=True)
+    cluster.run("cp /usr/local/bin/gpu-remap /opt/lib", root=True)
+    step, run = "srun -Q -n2 --gpus=1 --gpu-remap=per-task,mps", f"{apptainer}/bin/apptainer -s exec"
+    served = [f"{cluster.gpu(0)['pci']} mps=1"] * 2
+    ask, doctor = "/opt/nvidia/cuda-devices 0", "/opt/lib/gpu-remap doctor"
+    assert lines(cluster, f"{step},strict {run} -B /opt/nvidia /srv/image {ask}") == served
+    for options in ("--contain", "--compat -B /tmp"):
+        refused = cluster.run(f"{step},strict {run} {options} {WITH_CUDA} {ask}", check=False)
+        assert refused.code == 1 and refused.out == ""
+        binds = refused.messages[0].split("give it ")[1]
+        assert lines(cluster, f"{step},strict {run} {options} {binds} {WITH_CUDA} {ask}") == served
+        for command in (
+            f"gpu-remap doctor -- {run} {options} {{}} /srv/image true",
+            f"env {run} {options} {{}} -B /opt/lib /srv/image {doctor}",
+        ):
+            assert f"remedy: apptainer exec {binds} ..." in cluster.run(f"{step} {command.format('')}", check=False).out
+            assert "mps" not in cluster.run(f"{step} {command.format(binds)}", check=False).out
+
+
+@pytest.mark.any_release
 def test_the_installed_file_is_used_and_a_job_runs_without_any(contained):
     step = "srun -n4 --gpus-per-task=1 --export=PATH {} {}"
+    assert set(lines(contained, step.format(WAYS[0].format("per-task"), "printenv SINGULARITY_ENV_FILE"))) == {ENV_FILE}
+    contained.run(f"rm {ENV_FILE}", root=True)
     for way in WAYS:
         assert "ENV_FILE" not in contained.run(step.format(way.format("per-task"), "env")).out
         assert lines(contained, step.format(way.format("per-task"), "inside --no-home CUDA_VISIBLE_DEVICES")) == list(
             "1237"
         )
+    assert contained.run("srun --gpus=1 --gpu-remap true; find ~ -name '*gpu-remap*'").out == "", "the plugin wrote"
     contained.run(f"mkdir -p $(dirname {INSTALLED})", root=True)
     contained.write(INSTALLED, (PROJECT / "gres-mapper/src/runtime/apptainer.env").read_text(), mode="644")
     by_exec = WAYS[1].format("per-task")

@@ -175,3 +175,22 @@ def test_a_script_that_chose_among_its_gpus_keeps_its_choice_and_is_healthy(lab,
     for result in [*results, cluster.run(f"srun --gpus=3 bash -c '{script}'")]:
         before, after = cluster.uses(result)
         assert before == after and 0 < len(after) < 3 and not result.messages and "no finding" in result.out
+
+
+def test_a_late_task_under_sharing_does_not_guess(lab):
+    cluster = lab(constrain="no")
+    cluster.leave_free(HELD)
+    late = "[ $SLURM_PROCID = 2 ] && sleep 2; exec gpu-remap exec --remap strict -- task-report"
+    result = cluster.run(f"srun -n4 --gpus-per-task=1 --gres-flags=allow-task-sharing sh -c '{late}'", check=False)
+    assert (
+        cluster.uses(result) == [[1], [2], [7]] and "task 2 does not start" in result.err and "late peer" in result.err
+    )
+
+
+def test_tasks_that_ask_for_more_gpus_than_the_step_has_all_keep_slurms_choice(lab):
+    cluster = lab("crossed8", constrain="no")
+    flags = "-n2 --gpus-per-task=1 --tres-bind=gres/gpu:per_task:2 --gres-flags=allow-task-sharing"
+    step = f"salloc -Q -n4 --gpus-per-task=1 srun {flags} gpu-remap exec --remap {{}} -- task-report"
+    result = cluster.run(step.format("per-task"))
+    assert cluster.uses(result) == cluster.uses(cluster.run(step.format("off"))) == [[0, 1], [0]]
+    assert "Slurm's choice of GPUs stays" in result.err

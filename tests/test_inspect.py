@@ -103,3 +103,13 @@ def test_explain_predicts_stock_slurm_and_the_plugin(lab, subsets, node, constra
                     assert predicted == [report.get(name) for report in result.reports], (held, flags, side, name)
                 gpus = [[-1 if gpu is None else gpu for gpu in task[side]["gpus"]] for task in tasks]
                 assert gpus == cluster.uses(result), (held, flags, side)
+
+
+@pytest.mark.any_release
+def test_a_late_task_changes_no_finding_of_show(lab):
+    cluster = lab()
+    step = "srun -n4 --gpus=4 bash -c '[ $SLURM_PROCID = 2 ] && sleep 2; CUDA_VISIBLE_DEVICES={} gpu-remap show'"
+    right = cluster.run(step.format("$SLURM_LOCALID"))
+    assert "hidden" not in right.out and "did not report in time" in right.out
+    wrong = cluster.run(step.format("0"), check=False)
+    assert wrong.code == 1 and "hidden" in wrong.out

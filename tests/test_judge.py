@@ -95,3 +95,31 @@ def test_containers_that_lose_the_mapping_or_share_a_tile(spied):
     job = Judged(spied("intel6"), "-n4 --gpus=2", "per-task", free={"n1": [1, 2]})
     copied = job.ours.replace(" role=", " APPTAINERENV_ZE_AFFINITY_MASK=0 role=")
     assert "A CONTAINER GETS OTHER GPUS" in job.faults(copied)
+
+
+def test_faults_beside_the_list_of_gpus(spied):
+    cluster = spied("crossed8", vendors=True)
+    flags = "-n4 --gpus-per-task=1 --cpu-bind=map_cpu:0,1,1,1"
+    job = Judged(cluster, flags, "by-rank,torch,nic")
+    foreign = cluster.gpu(4)
+    for name, values, fault in [
+        ("open", ["0,1,2,3,4,5,6,7"], "A TASK CAN OPEN A FOREIGN GPU"),
+        ("LOCAL_RANK", "0000", "WRONG LOCAL_RANK"),
+        ("GPU_REMAP_UUIDS", [foreign["uuid"]], "WRONG GPU_REMAP_UUIDS"),
+        ("SLURM_STEP_GPUS", ["1,2,3,4"], "WRONG SLURM_STEP_GPUS"),
+        ("UCX_NET_DEVICES", ["mlx5_9:1"], "NO SUCH NIC"),
+        ("cpus", "10", "NOT THE NEAREST"),
+        ("cuda", [foreign["pci"]], "THE REAL RUNTIME DISAGREES"),
+    ]:
+        assert fault in job.with_values(name, values), name
+    job = Judged(cluster, flags, "per-task")
+    assert job.with_values("cpus", "10") >= {"NOT THE NEAREST"}
+    assert job.with_values("APPTAINERENV_CUDA_VISIBLE_DEVICES", "0") >= {"A TYPED ENV FILE LOSES THE GPU"}
+    job.ours = job.ours.replace("TRUE_CPUS=0-1", "TRUE_CPUS=0")
+    assert job.with_values("cpus", "1") >= {"A CPU OUTSIDE THE STEP"}
+
+
+def test_a_variable_that_is_right_only_beside_another(spied):
+    job = Judged(spied("mi300", constrain="no"), "-n1 --gpus=4", "repair", constrained=False)
+    stacked = job.ours.replace(" role=", " CUDA_VISIBLE_DEVICES=0,1,2,3 role=")
+    assert "A VARIABLE ON ITS OWN NAMES A FOREIGN GPU" in job.faults(stacked)

@@ -1,7 +1,8 @@
 """The node lifts a step's binding: to the step's GPUs and no others, and only where it maps the step itself."""
 
 import pytest
-from cluster import PLUGIN
+from cluster import PLUGIN, slow
+from judge import load_node
 from products import PROJECT
 
 HELD = [1, 2, 3, 7]
@@ -41,7 +42,6 @@ def test_no_variable_makes_it_open_a_gpu_outside_the_step(lab, cgroup):
     forgeries += [
         "--export=ALL,GPU_REMAP_UNDO=SLURM_STEP_GPUS@1@4/SLURM_STEP_GPUS@2@5",
         "--export=ALL,SLURMD_TRES_BIND=gres/gpu:mask_gpu:0xff",
-        "--export=ALL,_SLURM_SPANK_OPTION_gpu_remap_launch=sharing",
     ]
     honest, *forged = cluster.steps(
         "-n4 --gpus=4",
@@ -53,6 +53,90 @@ def test_no_variable_makes_it_open_a_gpu_outside_the_step(lab, cgroup):
         assert cluster.can_open(result) == [steps_gpus] * 2, forgery
     without_gpus = "salloc -Q --gpus=4 env SLURM_STEP_GPUS=1,2 SLURM_GPUS_ON_NODE=2 srun -n2 -O --gres=none"
     assert cluster.can_open(cluster.run(f"{without_gpus} --gpu-remap=by-rank task-report")) == [[], []]
+
+
+@pytest.mark.parametrize("cgroup", ["v2", slow("v1")])
+def test_a_forged_launch_variable_that_is_well_formed_wins_no_other_gpu(lab, cgroup):
+    """The plugin in srun would replace the variable, so this srun has none."""
+    cluster = lab(cgroup=cgroup)
+    cluster.leave_free(HELD)
+    cluster.run("cp -r /etc/slurm login; : >login/plugstack.conf")
+    step = "SLURM_CONF=/tmp/login/slurm.conf SLURM_GPU_REMAP=per-task srun -n2 --gpus=2 --gpu-bind=single:1 task-report"
+    for forged, is_lifted in {
+        "false/false/1/0/gres/gpu:single:1": True,
+        "true/false/8/0/gres/gpu:mask_gpu:0xff": True,
+        "true/false/1/0/gres/gpu:map_gpu:7;4": True,
+        "false/true/1/0/gres/gpu:single:1": False,
+        "false/false/0/0/gres/gpu:none": False,
+    }.items():
+        result = cluster.run(f"salloc -Q -n4 --gpus=4 env '_SLURM_SPANK_OPTION_gpu_remap_launch={forged}' {step}")
+        assert cluster.can_open(result) == ([[1, 2]] * 2 if is_lifted else [[1], [2]]), forged
+        assert all(gpus and set(gpus) <= {1, 2} for gpus in cluster.uses(result)), forged
+
+
+@pytest.mark.parametrize(
+    ("node", "fault", "damage"),
+    [
+        ("reversed8", "", ""),
+        ("mig6", "", ""),
+        ("reversed8", "", "rm -r /proc/driver/nvidia"),
+        ("reversed8", "panic=RemoteTaskInit", ""),
+        slow("reversed8", "panic=RemoteUserInitEnd", ""),
+        slow("reversed8", "panic=RemoteTaskPostFork", ""),
+    ],
+)
+def test_no_task_starts_after_a_lift_that_opened_another_jobs_gpu(lab, node, fault, damage):
+    """`lift=all` makes the tests' build renumber every device."""
+    cluster = lab(node, f"lift=all {fault}")
+    cluster.leave_free([1, 2])
+    cluster.run(damage, root=True)
+    result = cluster.srun("-n2 --gpus-per-task=1 --gpu-remap=per-task", check=False)
+    assert result.code == 1 and not result.reports and "which is not its step's" in result.err
+    # These steps need no lift.
+    for flags in ("--gpus=2 --gpu-remap=per-task", "--gpus=2 --gpu-bind=none --gpu-remap=by-rank"):
+        assert len(cluster.srun(f"-n2 {flags}").reports) == 2
+
+
+@pytest.mark.parametrize("hook", ["RemoteUserInitEnd", slow("RemoteTaskPostForkEnd"), "RemoteTaskInitEnd"])
+def test_a_panic_after_a_hook_has_done_its_work_changes_no_tasks_gpu(lab, hook):
+    cluster = lab("crossed8", f"panic={hook}")
+    cluster.leave_free(HELD)
+    result = cluster.srun("-n4 --gpus-per-task=1 --cpu-bind=map_cpu:0,1,1,1 --gpu-remap=per-task")
+    assert cluster.uses(result) == [[7], [1], [2], [3]] and cluster.can_open(result) == [HELD] * 4
+    assert f"forced in {hook}" in cluster.run("cat /var/log/slurmd-n1.log", root=True).out
+
+
+def test_below_an_allow_list_of_cgroup_v1_a_step_runs_confined(lab):
+    cluster = lab(cgroup="v1")
+    devices = "/sys/fs/cgroup/devices"
+    # The kernel changes the kind of list only in a cgroup without children.
+    script = f"""find {devices} -mindepth 1 -depth -type d -exec rmdir {{}} +; sleep 0.5; echo a >{devices}/devices.deny
+        for major in 1 5 136 195; do echo "c $major:* rwm" >{devices}/devices.allow; done; cat {devices}/devices.list"""
+    assert "c 195:* rwm" in cluster.run(script, root=True).out
+    result = cluster.srun("-n2 --gpus-per-task=1 --gpu-remap=per-task")
+    assert cluster.uses(result) == cluster.can_open(result) == [[0], [1]] and "add --gpu-bind=none" in result.err
+    followed = cluster.srun("-n2 --gpus-per-task=1 --gpu-bind=none --gpu-remap=per-task,strict")
+    assert cluster.uses(followed) == [[0], [1]] and cluster.can_open(followed) == [[0, 1]] * 2
+
+
+def test_mig_instances_without_uuids_stay_confined(lab):
+    files = [line.split("|")[4] for line in load_node("mig6")["fake_gpus"]]
+    cluster = lab("mig6", changes={"gres_conf": [f"Name=gpu Type=2g.20gb MultipleFiles={one}" for one in files]})
+    flags = "-n2 --gpus-per-task=1"
+    for mode in ("per-task", "by-rank"):
+        result = cluster.srun(f"{flags} --gpu-remap={mode}")
+        assert result.reports == cluster.srun(flags).reports and "use AutoDetect=nvml" in result.err
+
+
+def test_shards_keep_their_gpus_where_all_gpus_share_a_file(lab):
+    lines = [f"Name=gpu MultipleFiles=/dev/nvidia{minor},/dev/nvidiactl" for minor in range(8)]
+    settings = ["SelectTypeParameters=CR_Core,MULTIPLE_SHARING_GRES_PJ"]
+    cluster = lab("shards8", changes={"gres_conf": [*lines, "Name=shard Count=16"]}, slurm_conf=settings)
+    cluster.run("salloc -Q --no-shell --gres=gpu:1; salloc -Q --no-shell --gres=shard:1")
+    flags = "-n3 --tres-per-task=gres/shard:1"
+    result = cluster.srun(f"{flags} --gpu-remap=per-task,strict")
+    assert cluster.uses(result) == cluster.uses(cluster.srun(flags)) == [[1], [2], [2]]
+    assert cluster.can_open(result) == [[1, 2]] * 3
 
 
 def test_all_ranks_start_on_nodes_that_differ(lab):

@@ -142,3 +142,10 @@ def test_an_asynchronous_step_has_its_binding_lifted(lab, build):
             f"srun -Q {way} -o step.out --gpu-remap=torch,strict printenv MASTER_ADDR; swait; cat step.out; rm step.out"
         )
         assert cluster.sbatch("-N2 --gpus-per-node=1", script).out == "n1\nn1\n"
+
+
+def test_an_argument_of_the_program_is_not_taken_for_a_flag_of_srun(lab):
+    cluster, job = lab(), "salloc -Q -n4 --gpus=4 -O srun -O --gpu-remap=strict"
+    for arguments in ("--ntasks-per-node=2", "-n --tasks-per-node 1"):
+        assert cluster.run(f"{job} echo {arguments}").err == ""
+    assert "overrides --ntasks-per-node=8" in cluster.run(f"{job} --ntasks-per-node=8 echo", check=False).err

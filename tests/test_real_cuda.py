@@ -137,3 +137,23 @@ def test_libraries_that_load_and_cannot_reach_the_driver(lab):
     (finding,) = json.loads(cluster.run("gpu-remap check --json", check=False).out)["findings"]
     assert (finding["check"], finding["certain"]) == ("nvml", False)
     assert cluster.run("gpu-remap show --runtime", check=False).code == 1
+
+
+def test_uuid_keeps_the_fastest_gpu_first_unless_the_user_has_fixed_the_order(lab):
+    cluster = lab("typed4", vendors=True)
+    on_stock = listed_by_cuda(cluster, cluster.srun("--gpus=4"))
+    for way in ("--gpu-remap=uuid", "gpu-remap exec --remap uuid --"):
+        result = cluster.srun(f"--gpus=4 {way}")
+        assert listed_by_cuda(cluster, result) == on_stock and "export CUDA_DEVICE_ORDER=PCI_BUS_ID" in result.err
+        followed = cluster.run(f"CUDA_DEVICE_ORDER=PCI_BUS_ID srun -Q --gpus=4 {way} task-report")
+        assert followed.reports[0]["CUDA_VISIBLE_DEVICES"].count("GPU-") == 4 and followed.err == ""
+
+
+@pytest.mark.parametrize(("held", "typed"), [([0], "0"), ([1, 3], "1,3")])
+def test_a_list_that_a_job_script_exports_reaches_its_step_even_if_the_mapping_gave_the_same_gpus(lab, held, typed):
+    cluster = lab("silent4", vendors=True, constrain="no")
+    cluster.leave_free(held)
+    step = "srun --gpu-remap=off task-report"
+    script = f"task-report; {step}; export CUDA_VISIBLE_DEVICES={typed}; {step}"
+    result = cluster.sbatch(f"--gpus={len(held)} --gpu-remap", script)
+    assert listed_by_cuda(cluster, result) == [held, [0, 1, 2, 3], held]

@@ -33,6 +33,22 @@ def test_each_mode(lab, node, on_stock):
     assert sorted(listed_by_hip(cluster, by_exec)) == [[gpu] for gpu in HELD]
 
 
+@pytest.mark.parametrize("node", ["amd8", "mi300"])
+def test_without_constraint_each_variable_is_right_on_its_own(lab, node):
+    cluster = lab(node, vendors=True, constrain="no")
+    for held in ([2, 3], [0, 1]):
+        cluster.leave_free(held)
+        for way in ("--gpu-remap", "gpu-remap exec --"):
+            (report,) = cluster.srun(f"--gpus=2 {way}").reports
+            # Partitions have no UUID of their own.
+            lacks_uuids = node == "mi300" and held == [2, 3]
+            assert ("CUDA_VISIBLE_DEVICES" in report) != lacks_uuids
+            assert (report.get("CUDA_VISIBLE_DEVICES") == "0,1") == (held == [0, 1]) == ("GPU_DEVICE_ORDINAL" in report)
+            for dropped in ["NONE", "CUDA_VISIBLE_DEVICES"] + ["ROCR_VISIBLE_DEVICES"] * (not lacks_uuids):
+                (gpus,) = listed_by_hip(cluster, cluster.srun(f"--gpus=2 {way} env -u {dropped}"))
+                assert [cluster.gpu(gpu)["minor"] for gpu in gpus] == [cluster.node["gpus"][at]["minor"] for at in held]
+
+
 def random_variables(chance, uuids):
     def entry():
         number, uuid = chance.randrange(5), chance.choice(uuids)

@@ -47,6 +47,7 @@ def judge(trial: Trial, stock: Run, run: Run) -> Iterator[str]:
         if len(twin) != len(reports) or twin[0]["TRUE_GPUS"] != reports[0]["TRUE_GPUS"]:
             twin = []
         step = Step(trial, reports, twin, run.deaths()[name])
+        yield from confinement(step)
         if not step.held <= set(trial.free[name]):
             yield "THE LAB GAVE OTHER GPUS"
         elif trial.by == "default":
@@ -109,7 +110,7 @@ def mapped(step: Step, run: Run) -> Iterator[str]:
     if set().union(*step.got) - step.held:
         yield "FOREIGN GPU"
         return
-    for check in (confinement, cpus, nics, containers):
+    for check in (cpus, nics, containers):
         yield from check(step)
     if not step.held:
         return

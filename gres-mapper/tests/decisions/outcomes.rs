@@ -123,7 +123,7 @@ fn on_an_amd_node_that_cannot_be_read_only_rocms_variable_selects() {
         .tasks;
     assert_has(
         &tasks[1].0.env,
-        "ROCR_VISIBLE_DEVICES=5,7 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=5,7",
+        "ROCR_VISIBLE_DEVICES=5,7 CUDA_VISIBLE_DEVICES SLURM_STEP_GPUS=5,7",
     );
 }
 

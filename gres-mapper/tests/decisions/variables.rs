@@ -79,8 +79,7 @@ fn where_slurm_selects_amd_gpus_by_cudas_variable_no_other_is_put_above_it() {
 #[test]
 fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
     let (node, mut step) = (Node::uniform(4), step("1,3", 2));
-    let file =
-        "APPTAINER_ENV_FILE SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
+    let file = "APPTAINER_ENV_FILE SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
     let none = "SINGULARITY_ENV_FILE GPU_REMAP_CONTAINER APPTAINERENV_CUDA_VISIBLE_DEVICES";
     for (kind, words, variables, expected) in [
         (
@@ -104,7 +103,7 @@ fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
         (
             StepKind::Tasks,
             "per-task",
-            "SINGULARITY_ENV_FILE=/mine",
+            "APPTAINER_ENV_FILE=/mine",
             none,
         ),
         (StepKind::Launcher, "repair", "SLURM_JOB_NUM_NODES=1", file),
