@@ -26,3 +26,10 @@ def dead_links(folder):
 @pytest.mark.any_release
 def test_no_link_is_dead():
     assert dead_links(PROJECT) == []
+
+
+def test_no_recipe_repeats_gpus_per_task_on_srun():
+    """Inside a job with --cpus-per-task or --gpus-per-task, that is a fatal error on Slurm 23.11.0 to 23.11.6."""
+    first_example = (PROJECT / "README.md").read_text().split("```")[1]
+    steps = re.findall(r"^ *srun .*", (PROJECT / "docs/recipes.md").read_text() + first_example, re.MULTILINE)
+    assert len(steps) > 10 and not [step for step in steps if "--gpus-per-task" in step]

@@ -111,8 +111,8 @@ def test_below_an_allow_list_of_cgroup_v1_a_step_runs_confined(lab):
     devices = "/sys/fs/cgroup/devices"
     # The kernel changes the kind of list only in a cgroup without children.
     script = f"""find {devices} -mindepth 1 -depth -type d -exec rmdir {{}} +; sleep 0.5; echo a >{devices}/devices.deny
-        for major in 1 5 136 195; do echo "c $major:* rwm" >{devices}/devices.allow; done; cat {devices}/devices.list"""
-    assert "c 195:* rwm" in cluster.run(script, root=True).out
+        for device in '1:*' '5:*' '136:*' 195:{{0..7}}; do echo "c $device rwm" >{devices}/devices.allow; done; cat {devices}/devices.list"""
+    assert "c 195:7 rwm" in cluster.run(script, root=True).out
     result = cluster.srun("-n2 --gpus-per-task=1 --gpu-remap=per-task")
     assert cluster.uses(result) == cluster.can_open(result) == [[0], [1]] and "add --gpu-bind=none" in result.err
     followed = cluster.srun("-n2 --gpus-per-task=1 --gpu-bind=none --gpu-remap=per-task,strict")
@@ -121,7 +121,7 @@ def test_below_an_allow_list_of_cgroup_v1_a_step_runs_confined(lab):
 
 def test_mig_instances_without_uuids_stay_confined(lab):
     files = [line.split("|")[4] for line in load_node("mig6")["fake_gpus"]]
-    cluster = lab("mig6", changes={"gres_conf": [f"Name=gpu Type=2g.20gb MultipleFiles={one}" for one in files]})
+    cluster = lab("mig6", changes={"fake_gpus": [], "gres_conf": [f"Name=gpu Type=2g.20gb MultipleFiles={one}" for one in files]})
     flags = "-n2 --gpus-per-task=1"
     for mode in ("per-task", "by-rank"):
         result = cluster.srun(f"{flags} --gpu-remap={mode}")

@@ -73,9 +73,12 @@ impl LocalStep {
         let (Some(devices), Some(allowed)) = (stepd.device_list(), stepd.last_allowed()) else {
             return;
         };
-        if lift::can_be_finished(&self.step, self.node.is_ok(), &devices) {
-            self.denied_files = lift::denied_files(&devices, &allowed);
-            self.step.is_lifted = allowed.is_empty() || stepd.lift_binding();
+        let denied_files = lift::denied_files(&devices, &allowed);
+        let can_be_finished = lift::can_be_finished(&self.step, self.node.is_ok(), &devices);
+        // A step without a device filter has nothing to renumber.
+        if can_be_finished && (allowed.is_empty() || stepd.lift_binding()) {
+            self.step.is_lifted = true;
+            self.denied_files = denied_files;
         }
     }
 
