@@ -121,7 +121,9 @@ def test_below_an_allow_list_of_cgroup_v1_a_step_runs_confined(lab):
 
 def test_mig_instances_without_uuids_stay_confined(lab):
     files = [line.split("|")[4] for line in load_node("mig6")["fake_gpus"]]
-    cluster = lab("mig6", changes={"fake_gpus": [], "gres_conf": [f"Name=gpu Type=2g.20gb MultipleFiles={one}" for one in files]})
+    cluster = lab(
+        "mig6", changes={"fake_gpus": [], "gres_conf": [f"Name=gpu Type=2g.20gb MultipleFiles={one}" for one in files]}
+    )
     flags = "-n2 --gpus-per-task=1"
     for mode in ("per-task", "by-rank"):
         result = cluster.srun(f"{flags} --gpu-remap={mode}")

@@ -11,7 +11,9 @@ from trials import Step, without
 
 SELECTORS = {"amd": ["ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"], "intel": ["ZE_AFFINITY_MASK"]}
 RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
-LIMIT = "note: with its peers openable, a script that unsets or overwrites the variable loses its task's GPU"
+# Both are the limit that comes with open peers: the task's own GPU is no longer number 0.
+LIMIT = "note: with its peers openable, a script that sets device 0 itself gets the step's first GPU"
+COPY_LIMIT = "note: with its peers openable, a script that copies ROCR_VISIBLE_DEVICES applies the list twice"
 
 
 def selectors(step: Step) -> list[str]:
@@ -107,4 +109,7 @@ def unsets_and_copies(step: Step) -> Iterator[str]:
             elif step.trial.mode == "repair" and len(got) < len(was):
                 yield "A SCRIPT LOSES A GPU"
             elif not got:
-                yield LIMIT
+                is_copied = after.get("ROCR_VISIBLE_DEVICES", "none") in (
+                    after.get(f"{name}_VISIBLE_DEVICES") for name in ("HIP", "CUDA")
+                )
+                yield COPY_LIMIT if is_copied else "A SCRIPT LOSES A GPU"

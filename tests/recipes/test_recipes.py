@@ -139,7 +139,10 @@ def test_each_run_of_a_sweep_has_a_gpu_of_the_job_to_itself(lab, title, constrai
 
 def test_several_runs_or_ranks_on_each_gpu_have_its_daemon(lab):
     cluster = with_stand_ins(lab)
-    cluster.write("/tmp/run", "#!/bin/bash\nread -r _ status < <(cuda-devices 0)\nstatus=$status task-report status >report$$; sleep 1")
+    cluster.write(
+        "/tmp/run",
+        "#!/bin/bash\nread -r _ status < <(cuda-devices 0)\nstatus=$status task-report status >report$$; sleep 1",
+    )
     cluster.run("cp run solver", root=True)
     for title, runs, most in [
         ("A sweep with several runs on each GPU", 20, 6),
