@@ -7,6 +7,7 @@ from random import Random
 import pytest
 import runtimes
 from cluster import REPORTED, slow
+from judge import load_node
 from vendors import WITH_HIP
 
 HELD = [1, 2, 3, 7]
@@ -35,7 +36,9 @@ def test_each_mode(lab, node, on_stock):
 
 @pytest.mark.parametrize("node", ["amd8", "mi300"])
 def test_without_constraint_each_variable_is_right_on_its_own(lab, node):
-    cluster = lab(node, vendors=True, constrain="no")
+    # Without Flags=amd_gpu_env, Slurm sets CUDA's variable too.
+    lines = [line.replace(" Flags=amd_gpu_env", "") for line in load_node(node)["gres_conf"]]
+    cluster = lab(node, vendors=True, constrain="no", changes={"gres_conf": lines})
     for held in ([2, 3], [0, 1]):
         cluster.leave_free(held)
         for way in ("--gpu-remap", "gpu-remap exec --"):

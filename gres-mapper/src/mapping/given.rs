@@ -105,13 +105,13 @@ fn needs_late_peers(told: &GresSet, plan: &Plan) -> bool {
 }
 
 /// Whether Slurm counts the node's GPUs under `allow-task-sharing`, and not the step's.
-/// It does so before 24.05.2, and where it has found a MIG instance anywhere on the node.
+/// It does so before 24.05.2, and where `AutoDetect` has found a MIG instance anywhere on the node.
 pub(super) fn shares_by_index(plan: &Plan) -> bool {
-    // `exec` does not know the release, or whether Slurm has found the instances itself.
-    let has_instances = plan.node.gres.iter().any(Gres::is_instance);
-    plan.step
+    let is_old = plan
+        .step
         .slurm
-        .is_some_and(|slurm| slurm < SHARING_BY_POSITION || has_instances)
+        .is_some_and(|slurm| slurm < SHARING_BY_POSITION);
+    is_old || plan.step.has_detected_mig
 }
 
 fn numbers_in(told: &GresSet, plan: &Plan) -> Numbers {

@@ -10,7 +10,7 @@ use crate::slurm::{
     not_in_container, step_files, verify_others_are_closed, verify_own_are_open,
 };
 use crate::{
-    CpuSet, DeviceFile, Error, ErrorKind, Mode, Node, Plan, Request, Step, StepKind, Task,
+    CpuSet, DeviceFile, Error, ErrorKind, Gres, Mode, Node, Plan, Request, Step, StepKind, Task,
 };
 
 /// What the flag's path needs beyond [`Slurmstepd`]: the node's files, and the lift.
@@ -19,6 +19,8 @@ pub trait NodeSource: Slurmstepd {
     fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error>;
     /// The CPUs of the step and its job. It adds to the node which of them share a core.
     fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus;
+    /// Whether Slurm finds this node's GPUs with NVML, and not only in `gres.conf`.
+    fn uses_nvml(&self, node: &Node) -> bool;
     /// Keeps the step's own GPUs out of its tasks' device filters. False if that cannot be done.
     fn lift_binding(&self) -> bool;
 }
@@ -97,6 +99,9 @@ impl LocalStep {
         let wanted = Wanted::new(self.words, Binding::of_step(step));
         let mut node = stepd.read_node(step, wanted)?;
         adopt_slurm_names(&mut node, step);
+        if step.sharing != Some(false) && node.gres.iter().any(Gres::is_instance) {
+            step.has_detected_mig = stepd.uses_nvml(&node);
+        }
         let open = stepd.open_files(&node);
         verify_own_are_open(step, &node, &open)?;
         self.has_jobs_filter =

@@ -47,6 +47,8 @@ pub struct Step {
     pub(crate) is_unchecked: bool,
     /// Whose driver the node has, which is known even where its GPUs cannot be read. `None` if it has two.
     pub(crate) driver: Option<Vendor>,
+    /// Whether `AutoDetect` has found MIG instances on its node. It is asked only where that changes Slurm's numbers.
+    pub(crate) has_detected_mig: bool,
     pub(crate) room: Room,
     pub(crate) inside: Option<Inside>,
 }
@@ -102,6 +104,7 @@ impl Step {
             bound_gpus: Vec::new(),
             is_unchecked: false,
             driver: None,
+            has_detected_mig: false,
             room: Room::default(),
             inside: None,
         }

@@ -252,6 +252,10 @@ impl NodeSource for Model<'_> {
         }
     }
 
+    fn uses_nvml(&self, _: &Node) -> bool {
+        self.scene.node.gres.iter().any(|gres| gres.uuid.is_some())
+    }
+
     fn lift_binding(&self) -> bool {
         self.is_lifted.set(true);
         true

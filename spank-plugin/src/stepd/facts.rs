@@ -4,8 +4,9 @@ use std::cell::OnceCell;
 
 use gres_mapper::mapping::{NodeSource, Wanted};
 use gres_mapper::slurm::{SaidOfCpus, Slurmstepd};
-use gres_mapper::{DeviceFile, Error, Gres, GresIndex, GresSet, Node, SharedMemory, Step};
-use node_probe::Probe;
+use gres_mapper::{DeviceFile, Error, Gpu, Gres, GresIndex, GresSet, Node, SharedMemory, Step};
+use node_probe::{Probe, SlurmFiles};
+use slurm_conf::AutoDetect;
 use slurm_spank::SpankHandle;
 
 use crate::config::Config;
@@ -50,18 +51,23 @@ impl<'a> Facts<'a> {
     }
 
     fn node_from_files(&self) -> Result<Node, Error> {
-        let probe = &self.probe;
-        let gpus = probe.gpus_in_reach(|_| true)?;
+        let gpus = self.probe.gpus_in_reach(|_| true)?;
+        let files = self.slurm_files(&gpus)?;
+        Ok(self.probe.configured(gpus, &files))
+    }
+
+    fn slurm_files(&self, gpus: &[Gpu]) -> Result<SlurmFiles, Error> {
         // This is slurmstepd's own environment, not the job's.
-        let slurm_conf = probe.slurm_conf(std::env::var("SLURM_CONF").ok().as_deref())?;
+        let slurm_conf = self
+            .probe
+            .slurm_conf(std::env::var("SLURM_CONF").ok().as_deref())?;
         let name = std::env::var("SLURMD_NODENAME").unwrap_or_default();
-        let files = probe.slurm_files(
+        self.probe.slurm_files(
             &slurm_conf,
             self.config.site.gres_conf.as_deref(),
             &name,
-            &gpus,
-        )?;
-        Ok(probe.configured(gpus, &files))
+            gpus,
+        )
     }
 }
 
@@ -139,6 +145,14 @@ impl NodeSource for Facts<'_> {
             &said.of_job
         });
         said
+    }
+
+    fn uses_nvml(&self, node: &Node) -> bool {
+        // That is the usual way to list MIG instances, so it is assumed if the files cannot be read.
+        let method = self
+            .slurm_files(&node.gpus)
+            .map(|files| files.gres.auto_detect);
+        matches!(method, Ok(AutoDetect::Nvml | AutoDetect::Full) | Err(_))
     }
 
     fn lift_binding(&self) -> bool {
