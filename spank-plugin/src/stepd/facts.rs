@@ -4,7 +4,9 @@ use std::cell::OnceCell;
 
 use gres_mapper::mapping::{NodeSource, Wanted};
 use gres_mapper::slurm::{SaidOfCpus, Slurmstepd};
-use gres_mapper::{DeviceFile, Error, Gpu, Gres, GresIndex, GresSet, Node, SharedMemory, Step};
+use gres_mapper::{
+    DeviceFile, Error, Gpu, Gres, GresIndex, GresSet, Node, SharedMemory, Step, Vendor,
+};
 use node_probe::{Probe, SlurmFiles};
 use slurm_conf::AutoDetect;
 use slurm_spank::SpankHandle;
@@ -152,7 +154,10 @@ impl NodeSource for Facts<'_> {
         let method = self
             .slurm_files(&node.gpus)
             .map(|files| files.gres.auto_detect);
-        matches!(method, Ok(AutoDetect::Nvml | AutoDetect::Full) | Err(_))
+        matches!(
+            method,
+            Ok(AutoDetect::Library(Vendor::Nvidia) | AutoDetect::Any) | Err(_)
+        )
     }
 
     fn lift_binding(&self) -> bool {
