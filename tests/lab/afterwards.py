@@ -27,12 +27,10 @@ def containers(step: Step) -> Iterator[str]:
     def devices(report: Report) -> Sequence[object]:
         return tiles(node, report) if node.get("vendor") == "intel" else uses(node, report)
 
-    for report in step.reports:
+    for at, report in enumerate(step.reports):
+        is_lifted = step.stock and len(step.reach(step.stock[at])) < len(step.reach(report))
         if report["passed"] == "FATAL":
             yield "NO CONTAINER STARTS"
-        is_lifted = (
-            step.binding and step.trial.is_constrained and step.trial.mode != "repair" and step.trial.by == "flag"
-        )
         with_typed_file = in_container(report | {"passed": ""}, cleanenv=True)
         if (
             is_lifted
