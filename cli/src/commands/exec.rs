@@ -8,8 +8,8 @@ use std::process::{Command, ExitCode};
 
 use clap::{Args, ValueHint};
 use gres_mapper::inference::{Blind, NodeView, Process};
+use gres_mapper::mapping::hides_mps;
 use gres_mapper::mapping::{Outcome, Start, Wanted, leftovers};
-use gres_mapper::runtime::hides_mps;
 use gres_mapper::slurm::Binding;
 use gres_mapper::{Error, Request};
 use node_probe::{Probe, affinity, env_file, mps};

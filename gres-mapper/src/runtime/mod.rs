@@ -1,10 +1,8 @@
 //! All that differs between GPU runtimes: how they count devices, and which variables select them.
 
-pub(crate) mod containers;
 mod entry;
 mod view;
 
-pub use containers::{ENV_FILE, hides_mps};
 pub use view::{Device, View};
 
 use crate::text::listed;
@@ -114,3 +112,6 @@ pub fn invalid_device_order(vendor: Vendor, env: &Environment) -> Option<&str> {
     let is_known = ["FASTEST_FIRST", "PCI_BUS_ID"].contains(&order);
     (vendor == Vendor::Nvidia && !is_known).then_some(order)
 }
+
+/// The text of the file through which Apptainer and Singularity get a task's variables.
+pub const ENV_FILE: &str = include_str!("apptainer.env");

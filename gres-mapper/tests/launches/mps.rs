@@ -1,6 +1,6 @@
 //! Which tasks the word `mps` gives a daemon, and how the clients of a job's own name their GPUs.
 
-use gres_mapper::runtime::hides_mps;
+use gres_mapper::mapping::hides_mps;
 use gres_mapper::{DaemonOwner, Request, examples};
 
 use crate::harness::{Srun, env};

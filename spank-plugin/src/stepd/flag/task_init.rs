@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
+use gres_mapper::mapping::hides_mps;
 use gres_mapper::mapping::{Decision, LocalStep, Outcome};
-use gres_mapper::runtime::hides_mps;
 use gres_mapper::slurm::step_files;
 use gres_mapper::{DeviceFile, Error, Request, Task};
 use node_probe::{Probe, affinity, env_file, mps};

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use gres_mapper::runtime::hides_mps;
+use gres_mapper::mapping::hides_mps;
 use node_probe::mps;
 
 use super::{Check, Finding, Job};

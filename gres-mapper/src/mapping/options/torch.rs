@@ -1,0 +1,144 @@
+//! What `torch.distributed` needs for a process to find the others.
+
+use crate::mapping::task::mapping::Mapping;
+use crate::model::step::Launched;
+use crate::slurm::tasks_in_step;
+use crate::text::printable;
+use crate::{Change, Environment, Mode, Request, Step, StepKind, Task};
+
+const LOOPBACK: &str = "127.0.0.1";
+/// PyTorch's usual port, for outside Slurm.
+const USUAL_PORT: usize = 29500;
+/// A step's port lies below that one, and so below those that Linux gives to outgoing connections.
+const FIRST_PORT: usize = 10000;
+const PORTS: usize = 19489;
+/// The golden section of `PORTS`, which keeps the runs of ports of neighbouring jobs far apart.
+const PORTS_BETWEEN_JOBS: usize = 12045;
+
+const FIND_RANK_0: &str = "with the same flags for srun, first run: \
+    export MASTER_ADDR=$(srun ... sh -c '[ $SLURM_PROCID != 0 ] || echo $SLURMD_NODENAME')";
+
+/// A process among those of all nodes.
+struct Place {
+    rank: usize,
+    size: usize,
+    /// How many are on this node, if known.
+    local_size: Option<usize>,
+    /// Rank 0's node, if known.
+    address: Option<String>,
+    port: usize,
+}
+
+pub(crate) fn export(words: Request, step: &Step, task: &Task, mapping: &mut Mapping) {
+    if step.kind == StepKind::Launcher {
+        return;
+    }
+    // A spare task must still name a device that it has.
+    let local_rank = mapping
+        .own
+        .unwrap_or(if step.gpus.is_empty() { task.rank } else { 0 });
+    // In a PyTorch image, pyxis sets it to the local rank, which may be beyond the task's GPUs.
+    let is_from_image =
+        task.env.get("LOCAL_RANK").is_some() && step.env.get("LOCAL_RANK").is_none();
+    let is_wanted = words.local_rank || (is_from_image && words.mode == Mode::PerTask);
+    if words.torch || (is_wanted && mapping.own.is_some()) {
+        mapping.changes.push(Change::set("LOCAL_RANK", local_rank));
+    }
+    if words.torch {
+        export_place(step, task, mapping);
+    }
+}
+
+fn export_place(step: &Step, task: &Task, mapping: &mut Mapping) {
+    let env = &task.env;
+    let place = match &task.worker {
+        Some(worker) => under_launcher(worker, step, env),
+        None => Some(in_step(step, task)),
+    };
+    let Some(place) = place else {
+        let warning = "torch cannot tell this worker's rank among all nodes; export RANK and WORLD_SIZE, or use srun";
+        return mapping.warnings.push(warning.to_owned());
+    };
+    mapping.changes.push(Change::set("RANK", place.rank));
+    mapping.changes.push(Change::set("WORLD_SIZE", place.size));
+    // What only the task has, and not its step, comes from another plugin such as pyxis, and not from the user.
+    let is_free = |name: &str| {
+        [env, &step.env]
+            .iter()
+            .any(|env| env.get(name).is_none_or(str::is_empty))
+    };
+    if is_free("LOCAL_WORLD_SIZE") {
+        let size = place
+            .local_size
+            .map(|size| Change::set("LOCAL_WORLD_SIZE", size));
+        mapping.changes.extend(size);
+    }
+    if is_free("MASTER_PORT") {
+        mapping.changes.push(Change::set("MASTER_PORT", place.port));
+    }
+    if !is_free("MASTER_ADDR") {
+        return;
+    }
+    let Some(address) = place.address else {
+        let remedy = match task.worker {
+            Some(_) => "export MASTER_ADDR with its name",
+            None => FIND_RANK_0,
+        };
+        let cause = step.if_unchecked();
+        let warning = format!("torch cannot tell which node has rank 0; {remedy}{cause}");
+        return mapping.warnings.push(warning);
+    };
+    // Only rank 0 can check it, and the other nodes cannot be told.
+    match env.get("SLURMD_NODENAME") {
+        Some(node) if place.rank == 0 && address != node && address != LOOPBACK => mapping.warnings.push(format!(
+            "torch took {} for the node of rank 0, but it is {}; export MASTER_ADDR with that name",
+            printable(&address),
+            printable(node)
+        )),
+        _ => {}
+    }
+    let address = step.first_address.as_ref().unwrap_or(&address);
+    mapping.changes.push(Change::set("MASTER_ADDR", address));
+}
+
+fn in_step(step: &Step, task: &Task) -> Place {
+    let env = &task.env;
+    let in_slurm = env.number("SLURM_PROCID").zip(tasks_in_step(env));
+    match in_slurm {
+        Some((rank, size)) if step.kind != StepKind::Standalone => Place {
+            rank,
+            size,
+            local_size: Some(step.tasks),
+            address: step.first_node.clone(),
+            port: port(env, env.number("SLURM_STEP_ID")),
+        },
+        _ => Place {
+            rank: task.rank,
+            size: step.tasks,
+            local_size: Some(step.tasks),
+            address: Some(LOOPBACK.to_owned()),
+            port: USUAL_PORT,
+        },
+    }
+}
+
+fn under_launcher(worker: &Launched, step: &Step, env: &Environment) -> Option<Place> {
+    let size = worker.size?;
+    Some(Place {
+        rank: worker.rank?,
+        size,
+        local_size: worker.local_size,
+        address: (size == step.tasks).then(|| LOOPBACK.to_owned()),
+        // The workers beside mpirun are in another step than those on other nodes.
+        port: port(env, None),
+    })
+}
+
+/// All nodes must arrive at it without asking each other. The steps of a job count up from the job's port.
+fn port(env: &Environment, step: Option<usize>) -> usize {
+    let Some(job) = env.number("SLURM_JOB_ID") else {
+        return USUAL_PORT;
+    };
+    let turn = step.map_or(0, |step| step % PORTS + 1);
+    FIRST_PORT + (job % PORTS * PORTS_BETWEEN_JOBS + turn) % PORTS
+}

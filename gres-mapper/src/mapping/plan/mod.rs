@@ -1,0 +1,105 @@
+//! What is decided once for a step on a node, and how each task's mapping follows from it.
+
+mod allocation;
+pub(crate) mod mode;
+mod named_gpus;
+mod user_selection;
+
+pub(crate) use named_gpus::{named_gpus, shares_by_index};
+
+use allocation::Allocation;
+
+use crate::placement::{MAX_GPUS, Placement};
+use crate::{Error, ErrorKind, Locality, Mode, Node, Request, Selector, Step, placement};
+
+/// The most tasks that Slurm can start on one node.
+const MAX_TASKS: usize = u16::MAX as usize;
+
+/// The plan for one step on one node, from which each task's [`Mapping`] follows.
+#[derive(Debug, Clone)]
+pub struct Plan<'a> {
+    pub(crate) node: &'a Node,
+    pub(crate) step: &'a Step,
+    /// What was asked.
+    pub(crate) words: Request,
+    /// The mode in force, which is never `auto`.
+    pub(crate) mode: Mode,
+    pub(crate) allocation: Allocation<'a>,
+    /// The variable in which the user chose among the GPUs.
+    pub(crate) users_choice: Option<Selector>,
+    /// `None` if Slurm's choice stays, or the step keeps its GPUs together.
+    pub(crate) placement: Option<Placement>,
+}
+
+/// Plans a step on a node. The same facts always give the same plan.
+pub fn plan<'a>(node: &'a Node, step: &'a Step, request: Request) -> Result<Plan<'a>, Error> {
+    let mut plan = Plan::unplaced(node, step, request)?;
+    if plan.places() {
+        plan.placement = Some(plan.place());
+    }
+    Ok(plan)
+}
+
+impl<'a> Plan<'a> {
+    /// All of the plan that can be made before the tasks have their CPUs.
+    pub(crate) fn unplaced(node: &'a Node, step: &'a Step, words: Request) -> Result<Self, Error> {
+        if !(1..=MAX_TASKS).contains(&step.tasks) {
+            let message = format!(
+                "a step has 1 to {MAX_TASKS} tasks on a node, not {}",
+                step.tasks
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        let indices = if words.mode.maps() {
+            &step.gpus[..]
+        } else {
+            &[]
+        };
+        let allocation = Allocation::new(node, step, indices)?;
+        let users_choice = allocation
+            .vendor
+            .and_then(|vendor| user_selection::find(node, step, vendor));
+        let mode = match users_choice {
+            Some(_) => Mode::Repair,
+            None => mode::resolve(words, step, &allocation),
+        };
+        let plan = Self {
+            node,
+            step,
+            words,
+            mode,
+            allocation,
+            users_choice,
+            placement: None,
+        };
+        if plan.places() && indices.len() > MAX_GPUS {
+            let message =
+                format!("{mode} places at most {MAX_GPUS} GPUs on a node; use --gpu-remap=repair");
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        Ok(plan)
+    }
+
+    /// Whether it needs a placement.
+    pub(crate) fn places(&self) -> bool {
+        let is_shared_out =
+            !self.step.keeps_all() || placement::moves_lone_task(self.step, self.words);
+        self.mode.places() && is_shared_out && !self.step.gpus.is_empty()
+    }
+
+    pub(crate) fn place(&self) -> Placement {
+        let unknown = Locality::default();
+        let gpus = self.allocation.gpus().iter();
+        let localities: Vec<_> = gpus
+            .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
+            .collect();
+        let mut words = self.words;
+        words.mode = self.mode;
+        match named_gpus(self.node, self.step, &self.allocation) {
+            Some(named) => {
+                placement::place_as_named(self.node, self.step, words, &localities, &named)
+            }
+            None => placement::place(self.node, self.step, words, &localities),
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The GPUs that a binding such as `map_gpu` names for each task.
+
+use super::allocation::Allocation;
+use crate::placement::GpuPosition;
+use crate::slurm::release::SHARING_BY_POSITION;
+use crate::slurm::{Binding, listed_gpus, positions_by_binding};
+use crate::{GresIndex, Node, Step};
+
+/// Each task's own GPUs, where the binding names them.
+pub(crate) fn named_gpus(
+    node: &Node,
+    step: &Step,
+    allocation: &Allocation,
+) -> Option<Vec<Vec<GpuPosition>>> {
+    if !Binding::of_step(step).names_gpus() {
+        return None;
+    }
+    // Shards are dealt out by counts that only Slurm has, so its marks are the best source.
+    if step.bound_gpus.len() == step.tasks && step.sharing != Some(true) {
+        let marked = step.bound_gpus.iter();
+        return marked.map(|gpus| allocation.positions_of(gpus)).collect();
+    }
+    let by_uuid = node.gres.iter().any(|gres| gres.uuid.is_some());
+    let counts_the_steps_gpus = match step.sharing {
+        _ if by_uuid => false,
+        Some(true) => !shares_by_index(step),
+        _ => node.constrained,
+    };
+    let indices_of = |rank: usize| -> Option<Vec<GresIndex>> {
+        if counts_the_steps_gpus {
+            let positions = positions_by_binding(&step.tres_bind, step.gpus.len(), rank)?;
+            return Some(positions.into_iter().map(|at| step.gpus[at]).collect());
+        }
+        let listed = listed_gpus(&step.tres_bind, rank + 1)?.pop()?;
+        let mut indices: Vec<_> = listed.into_iter().map(GresIndex).collect();
+        indices.retain(|index| step.gpus.contains(index));
+        Some(if indices.is_empty() {
+            vec![step.gpus[0]]
+        } else {
+            indices
+        })
+    };
+    (0..step.tasks)
+        .map(|rank| allocation.positions_of(&indices_of(rank)?))
+        .collect()
+}
+
+/// Whether Slurm counts the node's GPUs under `allow-task-sharing`, and not the step's.
+/// It does so before 24.05.2, and where `AutoDetect` has found a MIG instance anywhere on the node.
+pub(crate) fn shares_by_index(step: &Step) -> bool {
+    let is_old = step.slurm.is_some_and(|slurm| slurm < SHARING_BY_POSITION);
+    is_old || step.has_detected_mig
+}

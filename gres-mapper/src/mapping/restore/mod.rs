@@ -1,0 +1,156 @@
+//! Takes a mapping back out of an environment, so that it reaches no later step or job.
+//!
+//! A mapping notes each variable that it changed, with the value that it wrote and the one that it
+//! replaced. A variable that no longer holds what we wrote is the user's, and stays.
+//! Users can forge notes, so a note restores only a variable that a mapping would have noted.
+
+mod record;
+
+pub use record::Record;
+
+use crate::model::variables;
+use crate::model::variables::{Use, use_of};
+use crate::{Change, Environment};
+
+/// Holds the notes: `NAME@written@replaced`, with `/` between them.
+pub const UNDO_NOTES: &str = "GPU_REMAP_UNDO";
+/// Stands for a variable that is not set. No escaped value looks like it.
+const UNSET: &str = "%";
+/// A longer value is no list of GPUs, and could push the notes over the kernel's limit for a variable.
+const LONGEST_REPLACED: usize = 4096;
+
+/// What restores the environment that `srun`, `sbatch` or `salloc` is about to hand to Slurm.
+pub fn before_launch(env: &Environment) -> Vec<Change> {
+    let mut changes = restoration(env);
+    changes.extend(variables::names(Use::ForNodes).map(|name| Change::new(name, None)));
+    env.difference(changes)
+}
+
+/// What restores an environment in which Slurm may since have written its own GPU variables.
+/// Those stay: Slurm's new value can equal the one that we wrote.
+pub fn after_launch(env: &Environment) -> Vec<Change> {
+    let mut changes = restoration(env);
+    changes.retain(|change| !slurm_may_write(&change.name));
+    env.difference(changes)
+}
+
+/// What removes an outer step's mapping. One that was made in this very task stays whole.
+pub fn leftovers(env: &Environment) -> Vec<Change> {
+    if Record::read(env).is_some_and(|record| record.is_from_task(env)) {
+        return Vec::new();
+    }
+    after_launch(env)
+}
+
+/// The changes that take `env` to the mapping `wanted`, without an earlier mapping and with the notes.
+pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
+    let restoring = restoration(env);
+    let mut names: Vec<&str> = Vec::new();
+    for Change { name, .. } in wanted.iter().chain(&restoring) {
+        if name != UNDO_NOTES && !names.contains(&name.as_str()) {
+            names.push(name);
+        }
+    }
+    let for_this_task = env.with(&after_launch(env)).with(&wanted);
+    let for_later_steps = env.with(&restoring);
+
+    let mut changes = Vec::new();
+    let mut notes = Vec::new();
+    for name in names {
+        let written = for_this_task.get(name);
+        changes.push(Change::new(name, written.map(str::to_owned)));
+        notes.extend(note(name, written, for_later_steps.get(name)));
+    }
+    let notes = (!notes.is_empty()).then(|| notes.join("/"));
+    changes.push(Change::new(UNDO_NOTES, notes));
+    env.difference(changes)
+}
+
+/// The text of a [`Note`], if there is something to undo.
+fn note(name: &str, written: Option<&str>, replaced: Option<&str>) -> Option<String> {
+    if written == replaced || !is_noted(name) {
+        return None;
+    }
+    let replaced = replaced.filter(|value| value.len() <= LONGEST_REPLACED);
+    Some([name, &escape(written), &escape(replaced)].join("@"))
+}
+
+fn slurm_may_write(name: &str) -> bool {
+    use_of(name) == Some(Use::AlsoSlurms)
+}
+
+fn is_noted(name: &str) -> bool {
+    matches!(
+        use_of(name),
+        Some(Use::Written | Use::AlsoSlurms | Use::AlsoTorchruns)
+    )
+}
+
+/// One variable that a mapping changed.
+struct Note<'a> {
+    text: &'a str,
+    name: &'a str,
+    written: Option<String>,
+    replaced: Option<String>,
+}
+
+/// The notes on variables that still hold what the mapping wrote.
+fn standing(env: &Environment) -> impl Iterator<Item = Note<'_>> {
+    let notes = env.get(UNDO_NOTES).unwrap_or("").split('/');
+    let notes = notes.filter_map(|text| {
+        let &[name, written, replaced] = text.split('@').collect::<Vec<_>>().as_slice() else {
+            return None;
+        };
+        Some(Note {
+            text,
+            name,
+            written: unescape(written),
+            replaced: unescape(replaced),
+        })
+    });
+    notes.filter(|note| is_noted(note.name) && env.get(note.name) == note.written.as_deref())
+}
+
+/// Whether the variable holds what a mapping put there.
+pub(crate) fn is_ours(env: &Environment, name: &str) -> bool {
+    standing(env).any(|note| note.name == name)
+}
+
+/// For a worker of `torchrun`, which has written its variables anew, perhaps with the same values.
+pub(crate) fn disown_torchruns(env: &mut Environment) {
+    let others = standing(env).filter(|note| use_of(note.name) != Some(Use::AlsoTorchruns));
+    let notes = others.map(|note| note.text).collect::<Vec<_>>().join("/");
+    env.set(UNDO_NOTES, (!notes.is_empty()).then_some(&notes));
+}
+
+fn restoration(env: &Environment) -> Vec<Change> {
+    let mut changes: Vec<Change> = Vec::new();
+    for note in standing(env) {
+        if changes.iter().all(|change| change.name != note.name) {
+            changes.push(Change::new(note.name, note.replaced));
+        }
+    }
+    changes.extend(
+        variables::names(Use::Own)
+            .filter(|name| env.get(name).is_some())
+            .map(|name| Change::new(name, None)),
+    );
+    changes
+}
+
+fn escape(value: Option<&str>) -> String {
+    value.map_or(UNSET.to_owned(), |value| {
+        value
+            .replace('%', "%25")
+            .replace('/', "%2F")
+            .replace('@', "%40")
+    })
+}
+
+fn unescape(text: &str) -> Option<String> {
+    (text != UNSET).then(|| {
+        text.replace("%40", "@")
+            .replace("%2F", "/")
+            .replace("%25", "%")
+    })
+}

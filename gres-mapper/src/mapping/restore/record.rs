@@ -1,0 +1,101 @@
+//! The trace that a mapping leaves for `gpu-remap exec`, `show` and `doctor` in the same task.
+
+use std::fmt;
+
+use crate::model::numbers::digits_in;
+use crate::{Environment, GresIndex, GresSet, List, Request, Task};
+
+/// A mapping replaces Slurm's variables, so it keeps here what they said. No mapping of the plugin depends on it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Record {
+    task: String,
+    /// The rank under `mpirun` or `torchrun` that the mapping was for; empty for a Slurm task.
+    pub worker: String,
+    /// The words that were asked for.
+    pub request: Request,
+    /// The GPUs that were shared out.
+    pub pool: GresSet,
+    /// The GPUs that `repair` gives; empty if unknown.
+    pub given: List<GresIndex>,
+    /// The GPUs that the process was left seeing.
+    pub seen: List<GresIndex>,
+}
+
+impl Record {
+    /// The variable that holds it.
+    pub const VARIABLE: &str = "GPU_REMAP_STATE";
+
+    pub(crate) fn new(
+        request: Request,
+        pool: GresSet,
+        task: &Task,
+        given: List<GresIndex>,
+        seen: List<GresIndex>,
+    ) -> Self {
+        let worker = task.worker.as_ref().map(|worker| worker.name.clone());
+        Self {
+            task: task_of(&task.env),
+            worker: worker.unwrap_or_default(),
+            request,
+            pool,
+            given,
+            seen,
+        }
+    }
+
+    /// The record in this environment, whichever task it was made for.
+    pub fn read(env: &Environment) -> Option<Self> {
+        let fields: Vec<&str> = env.get(Self::VARIABLE)?.splitn(6, '/').collect();
+        let &[request, pool, given, seen, worker, task] = fields.as_slice() else {
+            return None;
+        };
+        let list = |text: &str| {
+            text.split_terminator(',')
+                .map(|index| digits_in(index, 10).map(GresIndex))
+                .collect::<Option<_>>()
+        };
+        let request = request.parse().ok()?;
+        let pool = pool.parse().ok()?;
+        Some(Self {
+            task: task.to_owned(),
+            worker: worker.to_owned(),
+            request,
+            pool,
+            given: list(given)?,
+            seen: list(seen)?,
+        })
+    }
+
+    /// Whether it was made in the Slurm task that has this environment, and not in an outer step.
+    pub fn is_from_task(&self, env: &Environment) -> bool {
+        self.task == task_of(env)
+    }
+}
+
+fn task_of(env: &Environment) -> String {
+    // A batch script may have inherited the number that one of its steps then gets, but not that task's process.
+    let parts = [
+        "SLURMD_NODENAME",
+        "SLURM_JOB_ID",
+        "SLURM_STEP_ID",
+        "SLURM_PROCID",
+        "SLURM_TASK_PID",
+    ];
+    parts
+        .map(|name| {
+            env.get(name)
+                .filter(|value| value.len() <= 255)
+                .unwrap_or("")
+        })
+        .join(".")
+}
+
+impl fmt::Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "{}/{}/{}/{}/{}/{}",
+            self.request, self.pool, self.given, self.seen, self.worker, self.task
+        )
+    }
+}

@@ -1,0 +1,152 @@
+//! Puts one task's mapping together, with all the variables that it exports.
+
+use crate::mapping::options::{containers, cpus, mps, nic, torch};
+use crate::mapping::plan::Plan;
+use crate::mapping::restore;
+use crate::mapping::restore::Record;
+use crate::mapping::task::choose::choose;
+use crate::mapping::task::mapping::Mapping;
+use crate::mapping::task::numbering::Naming;
+use crate::mapping::task::own_gpus;
+use crate::mapping::task::variables::select;
+use crate::placement::GpuPosition;
+use crate::runtime::runtime_devices;
+use crate::{Change, Error, ErrorKind, GresSet, List, Request, Step, StepKind, Task, Vendor};
+
+impl<'a> Plan<'a> {
+    /// The mapping of a task that Slurm did not bind, and that can open all the step's GPUs.
+    pub fn task(&self, rank: usize) -> Result<Mapping<'a>, Error> {
+        let open = self.node.open_with(&self.step.gpus);
+        self.map(&Task::new(rank, open, self.step.env.clone()))
+    }
+
+    /// Maps one task. An error means that its mapping is ambiguous.
+    pub fn map(&self, task: &Task) -> Result<Mapping<'a>, Error> {
+        if task.rank >= self.step.tasks {
+            let message = format!(
+                "a step of {} tasks has no local rank {}",
+                self.step.tasks, task.rank
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, message));
+        }
+        if !self.mode.maps() {
+            return Ok(Mapping::default());
+        }
+        map(self, task)
+    }
+}
+
+fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
+    with_common_parts(plan.words, plan.step, task, |task, mapping| {
+        match plan.allocation.vendor {
+            Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
+            None => hide_all(plan, task, mapping),
+        }
+        Ok(())
+    })
+}
+
+/// Puts around what `give_gpus` does the parts that need no facts about the node.
+pub(crate) fn with_common_parts<'a, E>(
+    words: Request,
+    step: &Step,
+    inherited: &Task,
+    give_gpus: impl FnOnce(&Task, &mut Mapping<'a>) -> Result<(), E>,
+) -> Result<Mapping<'a>, E> {
+    let mut task = inherited.clone();
+    task.env.apply(&restore::after_launch(&inherited.env));
+
+    let mut mapping = Mapping::default();
+    give_gpus(&task, &mut mapping)?;
+    torch::export(words, step, &task, &mut mapping);
+    if !mapping.changes.is_empty() {
+        let for_containers = containers::pass_on(step, &task, &mapping.changes);
+        mapping.changes.extend(for_containers);
+    }
+    mapping.changes = restore::noted(&inherited.env, mapping.changes);
+    mapping.changes.append(&mut mapping.lasting);
+    Ok(mapping)
+}
+
+fn give_gpus<'a>(
+    plan: &Plan<'a>,
+    vendor: Vendor,
+    task: &Task,
+    mapping: &mut Mapping<'a>,
+) -> Result<(), Error> {
+    let allocation = &plan.allocation;
+    let choice = choose(plan, task, mapping)?;
+    let placed = choice.placed.is_some();
+    let naming = Naming::new(plan, vendor, task, &choice, &mut mapping.warnings)?;
+    let is_certain = !task.is_narrowed && select(plan, &task.env, &naming, placed, mapping)?;
+
+    let seen = naming.gpus();
+    mapping.ordinals = naming.devices.iter().map(|device| device.ordinal).collect();
+    mapping.gpus = seen.iter().map(|position| allocation[*position]).collect();
+    if is_certain {
+        export_identities(plan, &seen, mapping);
+    }
+    if plan.words.cpus && plan.mode.places() {
+        cpus::give_cpus(plan, task, placed, mapping);
+    }
+    let own = own_gpus::export(plan, task, &choice, &naming, mapping);
+    nic::export(plan, task, &own, mapping);
+    mps::export(plan, task, &choice, &naming, mapping);
+
+    if !plan.step.has_indices() {
+        return Ok(());
+    }
+    if plan.step.kind != StepKind::Standalone {
+        let ascending: GresSet = mapping.indices().iter().copied().collect();
+        mapping
+            .changes
+            .push(Change::set("SLURM_STEP_GPUS", ascending));
+    }
+    let given = choice
+        .given
+        .iter()
+        .map(|position| allocation[*position].index);
+    let record = Record::new(
+        plan.words,
+        plan.step.gpus.clone(),
+        task,
+        given.collect(),
+        mapping.indices(),
+    );
+    mapping.changes.push(Change::set(Record::VARIABLE, record));
+    Ok(())
+}
+
+/// A step without GPUs may still be able to open some.
+fn hide_all(plan: &Plan, task: &Task, mapping: &mut Mapping) {
+    let node = plan.node;
+    // Intel has no way to hide them: Level Zero takes an empty mask for all, and crashes on one that selects nothing.
+    for vendor in [Vendor::Nvidia, Vendor::Amd] {
+        let mut managed = node.gres.iter().filter_map(|gres| node.gpu_of(gres));
+        let present = runtime_devices(node, vendor, &task.open, &task.env).len();
+        if managed.any(|gpu| gpu.vendor == vendor) && present > 0 {
+            let nothing = Change::set(vendor.selector().name(), "");
+            mapping.changes.push(nothing);
+        }
+    }
+}
+
+fn export_identities(plan: &Plan, seen: &[GpuPosition], mapping: &mut Mapping) {
+    let addresses: Option<List<_>> = mapping
+        .gpus
+        .iter()
+        .map(|allocated| allocated.gpu.map(|gpu| gpu.pci))
+        .collect();
+    if let Some(addresses) = addresses {
+        mapping
+            .changes
+            .push(Change::set("GPU_REMAP_PCI_IDS", addresses));
+    }
+    let uuids: Option<List<_>> = seen
+        .iter()
+        .map(|position| plan.allocation.uuid(*position))
+        .collect();
+    if let Some(uuids) = uuids {
+        mapping.changes.push(Change::set("GPU_REMAP_UUIDS", uuids));
+    }
+}

@@ -1,0 +1,88 @@
+//! Takes one task from the plan to its outcome. It depends on no other task.
+
+use super::fallback;
+use crate::mapping::options::verbose::report;
+use crate::mapping::plan::Plan;
+use crate::mapping::task::mapping::{Affinity, Mapping, MpsDaemon};
+use crate::slurm::log::Entry;
+use crate::{Change, Error, ErrorKind, Mode, Request, Step, Task};
+
+/// What becomes of a task.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Decision {
+    /// What to do with it.
+    pub outcome: Outcome,
+    /// What to write to the node's log.
+    pub log: Vec<Entry>,
+}
+
+/// What to do with a task.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Start it.
+    Start(Start),
+    /// Do not start it, for this reason.
+    Fail(String),
+}
+
+/// What to do before a task starts.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Start {
+    /// To make, all or none.
+    pub changes: Vec<Change>,
+    /// Where to move the task, once they are made.
+    pub affinity: Option<Affinity>,
+    /// To join first. If that fails, the task does not start.
+    pub mps: Option<MpsDaemon>,
+    /// To say, once for the node.
+    pub warnings: Vec<String>,
+    /// To say for this task, under `verbose`.
+    pub report: Option<String>,
+}
+
+/// Maps the task by the `plan`. Failing that, it gets what the `mode` in force can give without one.
+pub(crate) fn decide(
+    words: Request,
+    mode: Mode,
+    step: &Step,
+    plan: Result<&Plan, Error>,
+    task: &Task,
+) -> Decision {
+    let error = match plan.and_then(|plan| Ok((plan, plan.map(task)?))) {
+        Ok((plan, mut mapping)) => {
+            let report = words.verbose.then(|| report(plan, task, &mut mapping));
+            return Decision {
+                outcome: outcome(words, mapping, report),
+                log: Vec::new(),
+            };
+        }
+        Err(error) => error,
+    };
+    if words.strict || error.kind() == ErrorKind::ForeignGpu {
+        return Decision {
+            outcome: Outcome::Fail(error.to_string()),
+            log: vec![Entry::Unmapped(error)],
+        };
+    }
+    let mut mapping = fallback::mapping(words, mode, step, task);
+    mapping
+        .warnings
+        .insert(0, format!("GPUs were not remapped: {error}"));
+    Decision {
+        outcome: outcome(words, mapping, None),
+        log: vec![Entry::Unmapped(error)],
+    }
+}
+
+fn outcome(words: Request, mapping: Mapping, report: Option<String>) -> Outcome {
+    if words.strict && !mapping.warnings.is_empty() {
+        return Outcome::Fail(format!("strict: {}", mapping.warnings.join("; ")));
+    }
+    Outcome::Start(Start {
+        warnings: mapping.warnings().map(str::to_owned).collect(),
+        report,
+        changes: mapping.changes,
+        affinity: mapping.affinity,
+        mps: mapping.mps,
+    })
+}

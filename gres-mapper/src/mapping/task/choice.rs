@@ -1,0 +1,23 @@
+//! Which of the step's GPUs a task is to see.
+
+use crate::Mode;
+use crate::placement::GpuPosition;
+
+pub(crate) struct Choice {
+    /// What Slurm meant the task to have; empty if that cannot be told.
+    pub given: Vec<GpuPosition>,
+    /// What it is to see. Only a placement fixes the order.
+    pub visible: Vec<GpuPosition>,
+    /// The mode that it was placed in, if it was.
+    pub placed: Option<Mode>,
+}
+
+impl Choice {
+    pub fn unplaced(given: Vec<GpuPosition>) -> Self {
+        Self {
+            visible: given.clone(),
+            given,
+            placed: None,
+        }
+    }
+}

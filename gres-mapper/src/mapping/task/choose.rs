@@ -1,0 +1,85 @@
+//! Which of the step's GPUs one task sees: those that Slurm meant, unless the tasks are placed.
+
+use super::bound_gpus::given_by_slurm;
+use super::choice::Choice;
+use super::mapping::Mapping;
+use super::placed_gpus;
+use crate::mapping::plan::Plan;
+use crate::slurm::Binding;
+use crate::{Error, Mode, StepKind, Task};
+
+pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<Choice, Error> {
+    if task.is_narrowed {
+        let chosen = plan
+            .allocation
+            .positions_of(task.given.as_deref().unwrap_or_default());
+        return Ok(Choice::unplaced(chosen.unwrap_or_default()));
+    }
+    let binding = Binding::of_task(&task.env);
+    let reachable = plan.allocation.reachable(&task.open);
+    let total = plan.allocation.total;
+    let is_confined = reachable.len() < total;
+    if reachable.is_empty() || (is_confined && binding == Binding::None) {
+        return Err(Error::node_mismatch(format!(
+            "the step has {total} GPUs, but a task that Slurm did not bind can open {}",
+            reachable.len()
+        )));
+    }
+    let given = if is_confined {
+        Ok(reachable)
+    } else {
+        given_by_slurm(plan, task, binding, &mut mapping.warnings)
+    };
+
+    if let Some(selector) = plan.users_choice {
+        if matches!(plan.words.mode, Mode::ByRank | Mode::PerTask) && !plan.step.keeps_all() {
+            let name = selector.name();
+            let remark = format!(
+                "the tasks are not placed, since {name} chooses among their GPUs; unset it"
+            );
+            mapping.remarks.push(remark);
+        }
+    }
+    let fits = |given| placed_gpus::fits_slurms(plan, task, given, &mut mapping.warnings);
+    let is_placed = given.as_deref().map_or(true, fits)
+        && placed_gpus::is_placed(plan, binding, is_confined, &mut mapping.warnings);
+    mapping.warnings.extend(shortfall(plan, binding, is_placed));
+    match &plan.placement {
+        Some(placement) if is_placed => {
+            let mut choice = placed_gpus::choice(plan, placement, task, &mut mapping.warnings);
+            choice.given = given.unwrap_or_default();
+            Ok(choice)
+        }
+        // A step's only task on a node may be a launcher.
+        None if plan.step.is_lifted && !binding.names_gpus() => {
+            Ok(Choice::unplaced(plan.allocation.positions()))
+        }
+        _ => given.map(Choice::unplaced),
+    }
+}
+
+/// Says so if tasks do not get as many GPUs as their flags asked for.
+fn shortfall(plan: &Plan, binding: Binding, placed: bool) -> Option<String> {
+    if plan.step.kind != StepKind::Tasks {
+        return None;
+    }
+    let asked = plan.step.gpus_per_task?;
+    let bound = binding.gpus_per_task();
+    let tasks = plan.step.tasks;
+    let total = plan.allocation.total;
+    if asked > 1 && asked.saturating_mul(tasks) > total && (placed || bound.is_some()) {
+        return Some(format!(
+            "{tasks} tasks ask for {asked} GPUs each, but the step has {total} on this node, so some get fewer; \
+             ask for them with --gpus-per-task={asked}"
+        ));
+    }
+    let bound = bound?;
+    if placed || bound == asked {
+        return None;
+    }
+    Some(format!(
+        "the step asks for {asked} GPUs for each task, but its binding, likely the job's, gives {bound}; \
+         add --gpu-bind=per_task:{asked}{}",
+        plan.step.if_unchecked()
+    ))
+}

@@ -1,0 +1,13 @@
+//! A device, as the runtime of one task numbers it.
+
+use crate::Ordinal;
+use crate::placement::GpuPosition;
+
+/// One device of the task's runtime: a GPU, a MIG instance, or a tile of an Intel card.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Device {
+    pub ordinal: Ordinal,
+    pub gpu: GpuPosition,
+    /// One tile of the card with that ordinal, where Level Zero counts cards.
+    pub tile: Option<u8>,
+}

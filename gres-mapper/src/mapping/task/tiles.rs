@@ -1,0 +1,37 @@
+//! The tiles of Intel's cards, under `per-task`.
+
+use super::device::Device;
+use crate::Environment;
+use crate::mapping::plan::Plan;
+use crate::placement::Sharing;
+use crate::runtime::counts_whole_cards;
+
+/// Tasks that share an Intel card, whose devices are `card`, share out its tiles.
+pub(crate) fn own_tiles(
+    plan: &Plan,
+    env: &Environment,
+    card: Vec<Device>,
+    sharing: &Sharing,
+) -> Vec<Device> {
+    if sharing.tasks <= 1 {
+        return card;
+    }
+    let tiles = match card[..] {
+        [whole] if counts_whole_cards(env) => {
+            let count = plan.allocation[whole.gpu].gpu.map_or(1, |gpu| gpu.tiles);
+            (0..count)
+                .map(|tile| Device {
+                    tile: Some(tile),
+                    ..whole
+                })
+                .collect()
+        }
+        _ => card.clone(),
+    };
+    if tiles.len() <= 1 {
+        return card;
+    }
+    let first = sharing.turn * tiles.len() / sharing.tasks;
+    let end = (sharing.turn + 1) * tiles.len() / sharing.tasks;
+    tiles[first..end.max(first + 1)].to_vec()
+}

@@ -1,0 +1,170 @@
+//! The variables that make a task's runtime select its devices, and those that must be left alone.
+
+use super::mapping::Mapping;
+use super::numbering::Naming;
+use crate::mapping::plan::Plan;
+use crate::slurm::is_slurms;
+use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Selector, StepKind, Vendor};
+
+/// Adds the variables to the mapping. Returns whether the runtime is then sure to list just the task's devices, in
+/// their order.
+pub(crate) fn select(
+    plan: &Plan,
+    env: &Environment,
+    naming: &Naming,
+    placed: bool,
+    mapping: &mut Mapping,
+) -> Result<bool, Error> {
+    let vendor = naming.vendor;
+    let selector = selecting_variable(plan, env, naming);
+    let mut order_is_known = naming.order_is_known(env);
+    match device_order(plan, env, naming, selector, placed) {
+        Order::Leave => {}
+        // Scripts often export this very value, so it is not taken back.
+        Order::Confirm => mapping.lasting.push(pci_order(env)?),
+        Order::Change => {
+            mapping.changes.push(pci_order(env)?);
+            order_is_known = true;
+        }
+        Order::LeaveWithSlurmsList => {
+            mapping.remarks.extend(doubt_about_display_gpu(plan));
+            return Ok(false);
+        }
+    }
+
+    let ordinals: List<Ordinal> = naming.devices.iter().map(|device| device.ordinal).collect();
+    let uuids: Option<List<&str>> = naming
+        .gpus()
+        .into_iter()
+        .map(|gpu| plan.allocation.uuid(gpu))
+        .collect();
+    for &other in Selector::ALL {
+        if Some(other) == selector {
+            mapping
+                .changes
+                .push(Change::set(other.name(), list(plan, naming)));
+        } else if other != vendor.selector() && may_rewrite(plan, other, env) {
+            mapping.changes.extend(vendor.beside(
+                other,
+                selector,
+                plan.node,
+                &ordinals,
+                uuids.as_ref(),
+            ));
+        }
+    }
+    Ok(match selector {
+        _ if plan.users_choice.is_some() => false,
+        Some(_) => order_is_known || naming.uuids.is_some(),
+        None => order_is_known && naming.sees_all,
+    })
+}
+
+/// The value of the variable that selects the task's devices.
+fn list(plan: &Plan, naming: &Naming) -> String {
+    // Where Slurm sets no list, a job script may export its own for its steps. A later `srun` must remove ours and keep
+    // the script's, even if both name the same GPUs. So ours gets a leading zero, which changes no number.
+    let is_added_to_script =
+        plan.step.kind == StepKind::Launcher && !plan.node.selectors.contains(&Selector::Cuda);
+    if is_added_to_script && naming.vendor == Vendor::Nvidia && naming.uuids.is_none() {
+        return format!("0{}", naming.list());
+    }
+    naming.list()
+}
+
+/// What becomes of `CUDA_DEVICE_ORDER`. CUDA puts the fastest model first. Fixing the order changes what `cuda:0` is,
+/// also for a script that narrows the list, so it is done only where the mapping depends on it.
+enum Order {
+    /// The mapping does not depend on it, or it is fixed already.
+    Leave,
+    /// The GPUs are of one model, whose order CUDA does not promise. Fixing it changes nothing that is known.
+    Confirm,
+    /// They are of several, and the mapping needs their numbers.
+    Change,
+    /// They are of several, and Slurm's list has lost none. It stays as it is.
+    LeaveWithSlurmsList,
+}
+
+fn device_order(
+    plan: &Plan,
+    env: &Environment,
+    naming: &Naming,
+    selector: Option<Selector>,
+    placed: bool,
+) -> Order {
+    let names_some_by_number =
+        selector.is_some() && naming.uuids.is_none() && (placed || !naming.sees_all);
+    if naming.vendor != Vendor::Nvidia || !plan.node.constrained || !names_some_by_number {
+        Order::Leave
+    } else if naming.one_model && env.get("CUDA_DEVICE_ORDER").is_none() {
+        Order::Confirm
+    } else if naming.order_is_known(env) {
+        Order::Leave
+    } else if placed || !slurms_list_is_whole(plan, env, naming) {
+        Order::Change
+    } else {
+        Order::LeaveWithSlurmsList
+    }
+}
+
+fn slurms_list_is_whole(plan: &Plan, env: &Environment, naming: &Naming) -> bool {
+    let entries = env
+        .get(Selector::Cuda.name())
+        .map(|list| list.split(',').count());
+    // Where Slurm takes tasks to be confined and they are not, it tells them all the same.
+    let is_only_counted = naming.devices.len() < plan.allocation.total
+        && naming.reaches_all
+        && plan.step.sharing != Some(true);
+    entries == Some(naming.devices.len()) && !is_only_counted
+}
+
+fn pci_order(env: &Environment) -> Result<Change, Error> {
+    if env.get("CUDA_DEVICE_ORDER").is_some() {
+        return Err(Error::new(
+            ErrorKind::Ambiguous,
+            "CUDA_DEVICE_ORDER is not PCI_BUS_ID and the GPUs differ in model, so their ordinals are unknown; \
+             unset it, or add the word uuid",
+        ));
+    }
+    Ok(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"))
+}
+
+/// Slurm's numbers are right beside a slower GPU that it does not manage, which is nearly always one for a display.
+fn doubt_about_display_gpu(plan: &Plan) -> Option<String> {
+    let node = plan.node;
+    let is_managed = |file| node.gres.iter().any(|gres| gres.files.contains(&file));
+    let mut others = node.gpus.iter();
+    let other = others.find(|gpu| gpu.vendor == Vendor::Nvidia && !is_managed(gpu.file()))?;
+    Some(format!(
+        "{} is not Slurm's and is another model, so CUDA takes it for the task's if it is the faster; add the word uuid",
+        other.file()
+    ))
+}
+
+/// The variable to name the task's GPUs in. One that is not in use is added only where the task
+/// would be wrong without it.
+fn selecting_variable(plan: &Plan, env: &Environment, naming: &Naming) -> Option<Selector> {
+    let own = naming.vendor.selector();
+    let by_uuid = naming.uuids.is_some();
+    if may_rewrite(plan, own, env) {
+        return Some(own);
+    }
+    // ROCm's own variable would outrank CUDA's, which HIP reads too.
+    if naming.vendor == Vendor::Amd
+        && !by_uuid
+        && is_slurms(Selector::Cuda, plan.node, plan.step, env)
+    {
+        return Some(Selector::Cuda);
+    }
+    let may_add = plan.users_choice.is_none();
+    (may_add && (!naming.sees_all || by_uuid)).then_some(own)
+}
+
+/// Whether the variable is in use and ours to change.
+fn may_rewrite(plan: &Plan, selector: Selector, env: &Environment) -> bool {
+    let is_set = env.get(selector.name()).is_some();
+    if selector == Selector::Hip {
+        return is_set && plan.users_choice.is_none();
+    }
+    plan.node.selectors.contains(&selector) || (is_set && plan.users_choice.is_none())
+}
