@@ -1,6 +1,6 @@
 //! The GPUs that this process has, compared with those that it should have.
 
-use gres_mapper::inference::{Due, NodeView, Process, are_shared_out};
+use gres_mapper::inference::{ExpectedGpu, NodeView, Process, are_distributed};
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::runtime::Device;
 use gres_mapper::text::printable;
@@ -71,8 +71,8 @@ pub struct Inventory {
     /// False where CUDA may number the GPUs otherwise than the rows do.
     pub in_order: bool,
     /// Whether the node's tasks have shared out their GPUs, so that one that a task lacks is not hidden.
-    pub is_shared_out: bool,
-    /// Whether `is_shared_out` rests on only some of the node's tasks, because the others were late.
+    pub is_distributed: bool,
+    /// Whether `is_distributed` rests on only some of the node's tasks, because the others were late.
     pub lacks_peers: bool,
     /// What would put the rows right.
     pub remedy: String,
@@ -82,17 +82,17 @@ impl Inventory {
     pub fn new(process: &Process, here: &NodeView) -> Self {
         let node = &here.node;
         let view = here.effective_view(&process.env);
-        let due = process.due(here);
-        let doubt = due.as_ref().err().cloned();
-        let due = due.unwrap_or_default();
-        let is_judged = due
+        let expected = process.expected(here);
+        let doubt = expected.as_ref().err().cloned();
+        let expected = expected.unwrap_or_default();
+        let is_judged = expected
             .as_ref()
-            .is_some_and(|due| due.iter().all(|one| is_known(&one.device)));
-        let due = due.unwrap_or_default();
+            .is_some_and(|expected| expected.iter().all(|one| is_known(&one.device)));
+        let expected = expected.unwrap_or_default();
 
         let mut rows = Vec::new();
         for (ordinal, &device) in view.devices.iter().enumerate() {
-            let held = due.iter().find(|one| one.device == device);
+            let held = expected.iter().find(|one| one.device == device);
             let index = match held {
                 Some(held) => held.index,
                 None if process.slurm.is_some() && here.has_slurm_files => device.index(node),
@@ -109,22 +109,22 @@ impl Inventory {
                 ..Row::new(node, device, index)
             });
         }
-        let mut unseen: Vec<&Due> = due
+        let mut unseen: Vec<&ExpectedGpu> = expected
             .iter()
             .filter(|one| is_known(&one.device) && !view.devices.contains(&one.device))
             .collect();
         let sees_a_part = !unseen.is_empty() && rows.iter().all(|row| row.state == State::Visible);
         let peers = if sees_a_part {
-            gpus_of_peers(process, &due, &view.devices)
+            gpus_of_peers(process, &expected, &view.devices)
         } else {
             Vec::new()
         };
         let tasks = process.local_size();
         // Only a script's own choice can be right without all its peers. Slurm's defect also hides GPUs.
         let can_judge = peers.len() == tasks || !process.changed_selectors(here).is_empty();
-        let is_shared_out =
-            !peers.is_empty() && can_judge && are_shared_out(&peers, tasks, due.len());
-        if is_shared_out {
+        let is_distributed =
+            !peers.is_empty() && can_judge && are_distributed(&peers, tasks, expected.len());
+        if is_distributed {
             unseen.clear();
         }
         for one in unseen {
@@ -145,9 +145,9 @@ impl Inventory {
             rows,
             doubt,
             in_order: view.in_order,
-            is_shared_out,
-            lacks_peers: is_shared_out && peers.len() < tasks,
-            remedy: remedy(process, here, &due),
+            is_distributed,
+            lacks_peers: is_distributed && peers.len() < tasks,
+            remedy: remedy(process, here, &expected),
         }
     }
 
@@ -167,22 +167,22 @@ fn is_known(device: &Device) -> bool {
     device.gpu.is_some() || device.instance.is_some()
 }
 
-/// Which of the GPUs `due` each of the node's tasks sees. A task that is late, or sees all its GPUs, is not listed.
-fn gpus_of_peers(process: &Process, due: &[Due], seen: &[Device]) -> Vec<Vec<usize>> {
+/// Which of the GPUs `expected` each of the node's tasks sees. A task that is late, or sees all its GPUs, is not listed.
+fn gpus_of_peers(process: &Process, expected: &[ExpectedGpu], seen: &[Device]) -> Vec<Vec<usize>> {
     if process.local_size() < 2 {
         return Vec::new();
     }
-    let own: Vec<usize> = (0..due.len())
-        .filter(|at| seen.contains(&due[*at].device))
+    let own: Vec<usize> = (0..expected.len())
+        .filter(|at| seen.contains(&expected[*at].device))
         .collect();
-    let topic: Vec<_> = due
+    let topic: Vec<_> = expected
         .iter()
         .map(|one| (one.index, one.device.gpu.map(|gpu| gpu.minor)))
         .collect();
     rendezvous::meet(process, topic, own, |all| all)
 }
 
-fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {
+fn remedy(process: &Process, here: &NodeView, expected: &[ExpectedGpu]) -> String {
     let changed = process.changed_selectors(here);
     if let Some(order) = here.invalid_device_order(&process.env) {
         format!(
@@ -191,7 +191,7 @@ fn remedy(process: &Process, here: &NodeView, due: &[Due]) -> String {
         )
     } else if process.slurm.is_none() {
         "name only GPUs that 'gpu-remap show' lists".to_owned()
-    } else if due.iter().any(|one| one.is_misnumbered) {
+    } else if expected.iter().any(|one| one.is_misnumbered) {
         "ask an administrator to run 'gpu-remap check' on this node, where Slurm's numbers select other GPUs than it allocates".to_owned()
     } else if process.has_copy_of_rocr(here) {
         format!("{COUNT_FOR_HIP}, in place of the copy of ROCR_VISIBLE_DEVICES")

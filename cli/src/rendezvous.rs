@@ -36,7 +36,7 @@ where
 {
     let count = process.local_size();
     let mut others = Vec::new();
-    let mut brought = Vec::new();
+    let mut reports = Vec::new();
     if let (2.., Ok(address)) = (count, address(process, topic)) {
         match UnixListener::bind_addr(&address) {
             Ok(listener) => {
@@ -45,7 +45,7 @@ where
                     .flatten()
                 {
                     others.push(other);
-                    brought.push(message);
+                    reports.push(message);
                 }
             }
             Err(_) => {
@@ -55,8 +55,8 @@ where
             }
         }
     }
-    brought.insert(0, own);
-    let answer = conclude(brought);
+    reports.insert(0, own);
+    let answer = conclude(reports);
     for other in others {
         let _ = send(&other, &answer);
     }

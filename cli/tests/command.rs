@@ -271,16 +271,16 @@ fn a_closed_pipe_is_no_error() {
 
 #[test]
 fn every_verb_has_examples_a_man_page_and_completions() {
-    let folder = tempfile::tempdir().unwrap();
-    run(&format!("man {}", folder.path().display()), b"");
-    for verb in ["exec", "show", "explain", "check", "snapshot", "doctor"] {
-        assert!(run(&format!("{verb} --help"), b"").1.contains("Example"));
+    let directory = tempfile::tempdir().unwrap();
+    run(&format!("man {}", directory.path().display()), b"");
+    for action in ["exec", "show", "explain", "check", "snapshot", "doctor"] {
+        assert!(run(&format!("{action} --help"), b"").1.contains("Example"));
         assert!(
-            fs::read_to_string(folder.path().join(format!("gpu-remap-{verb}.1")))
+            fs::read_to_string(directory.path().join(format!("gpu-remap-{action}.1")))
                 .unwrap()
                 .contains("SYNOPSIS")
         );
-        assert!(run("completions zsh", b"").1.contains(verb));
+        assert!(run("completions zsh", b"").1.contains(action));
     }
 }
 
@@ -347,8 +347,11 @@ fn a_bare_segmentation_fault_gets_no_cause() {
 
 #[test]
 fn doctor_never_runs_the_program_and_does_not_pass_what_it_cannot_read() {
-    let folder = tempfile::tempdir().unwrap();
-    let (script, trace) = (folder.path().join("script"), folder.path().join("ran"));
+    let directory = tempfile::tempdir().unwrap();
+    let (script, trace) = (
+        directory.path().join("script"),
+        directory.path().join("ran"),
+    );
     fs::write(&script, format!("#!/bin/sh\ntouch {}", trace.display())).unwrap();
     let (code, output, _) = run(&format!("doctor -- {}", script.display()), b"");
     assert!(code == 0 && output.contains("put doctor inside the script") && !trace.exists());
@@ -363,15 +366,15 @@ fn doctor_never_runs_the_program_and_does_not_pass_what_it_cannot_read() {
 
 #[test]
 fn a_damaged_elf_file_gives_a_message() {
-    let (folder, whole, mut chance) = (
+    let (directory, whole, mut chance) = (
         tempfile::tempdir().unwrap(),
         fs::read("/bin/ls").unwrap(),
         fastrand::Rng::with_seed(9),
     );
     let doctor = |bytes: &[u8]| {
-        fs::write(folder.path().join("program"), bytes).unwrap();
+        fs::write(directory.path().join("program"), bytes).unwrap();
         run(
-            &format!("doctor -- {}/program", folder.path().display()),
+            &format!("doctor -- {}/program", directory.path().display()),
             b"",
         )
     };
@@ -524,13 +527,13 @@ fn doctor_knows_how_frameworks_fail_to_find_their_gpu() {
 
 #[test]
 fn a_script_as_the_program_is_no_finding() {
-    let folder = tempfile::tempdir().unwrap();
+    let directory = tempfile::tempdir().unwrap();
     for text in [
         "#!/bin/sh\nexec solver\n",
         "#!/usr/bin/env bash\n",
         "exec solver\n",
     ] {
-        let script = folder.path().join("job");
+        let script = directory.path().join("job");
         fs::write(&script, text).unwrap();
         let findings =
             answer(&format!("doctor --json {}", script.display()), b"")["findings"].take();

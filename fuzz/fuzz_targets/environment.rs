@@ -3,7 +3,7 @@
 #![no_main]
 
 use gres_mapper::mapping::Record;
-use gres_mapper::slurm::{Launch, gpus_per_task};
+use gres_mapper::slurm::{Forwarded, gpus_per_task};
 use gres_mapper::{Environment, GresIndex, Node, Port, SlurmVersion, Step, Task};
 
 const NAMES: [&str; 10] = [
@@ -55,5 +55,5 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], &str)| {
             .iter()
             .all(|index| step.gpus.contains(index))
     }));
-    let _ = (Record::read(&task.env), Launch::parse(text));
+    let _ = (Record::read(&task.env), Forwarded::parse(text));
 });

@@ -34,18 +34,18 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 #[test]
 fn folders_depend_in_one_direction() {
     for (height, layer) in LAYERS.iter().enumerate() {
-        for folder in *layer {
-            let code = code(format!("src/{folder}"));
+        for directory in *layer {
+            let code = code(format!("src/{directory}"));
             let others = LAYERS[height..].concat();
-            for other in others.iter().filter(|other| *other != folder) {
+            for other in others.iter().filter(|other| *other != directory) {
                 assert!(
                     !code.contains(&format!("crate::{other}")),
-                    "{folder} uses {other}"
+                    "{directory} uses {other}"
                 );
             }
             // The crate's top has these from `mapping`.
             let uses_mapping = words(&code).any(|word| ["Plan", "Mapping"].contains(&word));
-            assert!(height >= 2 || !uses_mapping, "{folder} uses mapping");
+            assert!(height >= 2 || !uses_mapping, "{directory} uses mapping");
         }
     }
 }
@@ -65,13 +65,13 @@ fn every_variable_that_the_plugin_could_meet_is_in_the_table() {
         "SLURM_CONF",
         "SLURM_VERSION_NUMBER",
     ];
-    let folders = LAYERS[..3]
+    let directories = LAYERS[..3]
         .concat()
         .into_iter()
-        .map(|folder| format!("src/{folder}"));
+        .map(|directory| format!("src/{directory}"));
     let elsewhere = ["../spank-plugin/src", "../slurm-conf/src/first_node.rs"].map(String::from);
     let mut found = 0;
-    for path in folders.chain(elsewhere) {
+    for path in directories.chain(elsewhere) {
         for literal in code(&path).split('"').skip(1) {
             // A name may end in a part that is filled in.
             let name = literal.split('{').next().unwrap();

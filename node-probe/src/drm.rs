@@ -137,7 +137,7 @@ impl Probe {
 
     fn intel_gpu(&self, device: &str, minor: u32, pci: PciAddress) -> Gpu {
         let numbered =
-            |folder: &str, prefix: &str| self.numbered(folder, prefix).unwrap_or_default();
+            |directory: &str, prefix: &str| self.numbered(directory, prefix).unwrap_or_default();
         // The xe driver lists tiles. i915 lists GTs, of which an integrated GPU has a second for media.
         let mut tiles = numbered(device, "tile").len();
         if tiles == 0 && !is_integrated(pci) {

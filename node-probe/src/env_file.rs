@@ -9,10 +9,10 @@ use gres_mapper::runtime::ENV_FILE;
 /// The file that `make install` put under the same prefix as `program`, which is the plugin or the command.
 pub fn installed(program: &Path) -> Option<String> {
     // As from PREFIX/lib/x86_64-linux-gnu/slurm/gpu_remap.so, but never from a folder such as /tmp that is not the prefix.
-    let is_below_prefix = |folder: &&Path| {
+    let is_below_prefix = |directory: &&Path| {
         ["bin", "lib", "lib64"]
             .iter()
-            .any(|name| folder.ends_with(name))
+            .any(|name| directory.ends_with(name))
     };
     let prefix = program
         .ancestors()
@@ -26,16 +26,16 @@ pub fn installed(program: &Path) -> Option<String> {
 /// For where none is installed: one in the user's `home`, which is written if need be. Only for `gpu-remap exec`.
 pub fn in_home(home: Option<&str>) -> Option<String> {
     let home = Path::new(home?);
-    let folder = home.join(".cache/gpu-remap");
-    let file = folder.join("apptainer.env");
+    let directory = home.join(".cache/gpu-remap");
+    let file = directory.join("apptainer.env");
     let is_current = || crate::read_text(&file, ENV_FILE.len()).is_ok_and(|text| text == ENV_FILE);
     if !is_current() && home.is_absolute() && home.is_dir() {
         // Other tasks, also on other nodes, may be writing or reading it.
-        let draft = folder.join(format!(
+        let draft = directory.join(format!(
             "{:x}",
             RandomState::new().hash_one(std::process::id())
         ));
-        fs::create_dir_all(&folder).ok()?;
+        fs::create_dir_all(&directory).ok()?;
         if fs::write(&draft, ENV_FILE)
             .and_then(|()| fs::rename(&draft, &file))
             .is_err()

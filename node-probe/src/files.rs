@@ -76,8 +76,8 @@ impl Probe {
     }
 
     /// The names in a folder, sorted. A folder that is absent is empty.
-    pub(crate) fn names(&self, folder: &str) -> io::Result<Vec<String>> {
-        let entries = match fs::read_dir(self.path(folder)) {
+    pub(crate) fn names(&self, directory: &str) -> io::Result<Vec<String>> {
+        let entries = match fs::read_dir(self.path(directory)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
             entries => entries?,
         };
@@ -90,9 +90,9 @@ impl Probe {
     }
 
     /// The numbers N of a folder's entries called `prefix`N, ascending.
-    pub(crate) fn numbered(&self, folder: &str, prefix: &str) -> io::Result<Vec<u32>> {
+    pub(crate) fn numbered(&self, directory: &str, prefix: &str) -> io::Result<Vec<u32>> {
         Ok(self
-            .names(folder)?
+            .names(directory)?
             .iter()
             .filter_map(|name| name.strip_prefix(prefix)?.parse().ok())
             .collect())

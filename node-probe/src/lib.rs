@@ -22,7 +22,7 @@ mod topology;
 use std::path::PathBuf;
 
 pub use files::read_text;
-use gres_mapper::mapping::Wanted;
+use gres_mapper::mapping::FactsNeeded;
 use gres_mapper::{DeviceFile, Error, Gpu, Node, Vendor};
 pub use slurm::SlurmFiles;
 pub use topology::Core;
@@ -45,10 +45,10 @@ impl Probe {
         Ok([self.nvidia_gpus()?, self.drm_gpus()?].concat())
     }
 
-    /// The same, but sure only of those that this process can open and that are `wanted`. The driver
+    /// The same, but sure only of those that this process can open and that are `needed`. The driver
     /// is not asked about another NVIDIA GPU: it has its own address, but perhaps a neighbour's minor.
-    pub fn gpus_in_reach(&self, wanted: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
-        Ok([self.nvidia_gpus_in_reach(wanted)?, self.drm_gpus()?].concat())
+    pub fn gpus_in_reach(&self, needed: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
+        Ok([self.nvidia_gpus_in_reach(needed)?, self.drm_gpus()?].concat())
     }
 
     /// Whose driver the node has, by its control file alone; `None` if it has both NVIDIA's and AMD's.
@@ -70,11 +70,11 @@ impl Probe {
     }
 
     /// Adds what a mapping needs besides the GPUs.
-    pub fn add_wanted(&self, node: &mut Node, wanted: Wanted) {
-        if wanted.topology {
+    pub fn add_needed(&self, node: &mut Node, needed: FactsNeeded) {
+        if needed.topology {
             self.add_topology(node);
         }
-        if wanted.ports {
+        if needed.ports {
             node.ports = self.ports();
         }
     }

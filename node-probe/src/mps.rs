@@ -26,17 +26,17 @@ const BUSY: Duration = Duration::from_secs(3);
 const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
 /// The folder in which CUDA looks for a daemon, in a process with this environment.
-pub fn pipe_folder(env: &Environment) -> &str {
+pub fn pipe_directory(env: &Environment) -> &str {
     env.get("CUDA_MPS_PIPE_DIRECTORY")
         .unwrap_or("/tmp/nvidia-mps")
 }
 
 /// The daemon that a process with this environment would reach, if one runs.
 pub fn running_daemon(env: &Environment) -> Option<DaemonOwner> {
-    let folder = Path::new(pipe_folder(env));
-    let socket = listening_socket(folder)?;
+    let directory = Path::new(pipe_directory(env));
+    let socket = listening_socket(directory)?;
     Some(
-        if fs::metadata(folder.join("control")).ok()?.uid() == user_id() {
+        if fs::metadata(directory.join("control")).ok()?.uid() == user_id() {
             DaemonOwner::User(list_of_daemon(socket))
         } else {
             DaemonOwner::Site
@@ -45,7 +45,7 @@ pub fn running_daemon(env: &Environment) -> Option<DaemonOwner> {
 }
 
 /// How the directories of a step's daemons begin. `step` is `JOB.STEP`. Root gets no daemon.
-pub fn folder_stem(env: &Environment, step: &str) -> Option<String> {
+pub fn directory_prefix(env: &Environment, step: &str) -> Option<String> {
     if is_root() {
         return None;
     }
@@ -68,13 +68,13 @@ fn is_root() -> bool {
 }
 
 /// The kernel's number for the daemon's socket. A daemon that has ended leaves the file behind, but not this.
-fn listening_socket(folder: &Path) -> Option<u64> {
+fn listening_socket(directory: &Path) -> Option<u64> {
     let identity = |path: &Path| {
         fs::metadata(path)
             .ok()
             .map(|about| (about.dev(), about.ino()))
     };
-    let file = identity(&folder.join("control"))?;
+    let file = identity(&directory.join("control"))?;
     let in_use = fs::read("/proc/net/unix").ok()?;
     String::from_utf8_lossy(&in_use).lines().find_map(|line| {
         // The last two columns are the number, padded with spaces, and the path.
@@ -109,11 +109,11 @@ fn list_of_daemon(socket: u64) -> Option<String> {
 }
 
 /// Whether this process has the daemon's socket and its `/dev/shm`. A contained Apptainer has neither.
-pub fn has_daemons_files(folder: &str) -> bool {
+pub fn has_daemons_files(directory: &str) -> bool {
     // mps.sh has noted the device of the daemon's /dev/shm. A daemon that the job started has no such note.
-    let noted = fs::read_to_string(Path::new(folder).join("shm")).ok();
+    let noted = fs::read_to_string(Path::new(directory).join("shm")).ok();
     let own = fs::metadata("/dev/shm").map(|about| about.dev()).ok();
-    Path::new(folder).join("control").exists()
+    Path::new(directory).join("control").exists()
         && noted.is_none_or(|noted| noted.trim().parse().ok() == own)
 }
 
@@ -125,7 +125,7 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
         "-c",
         SCRIPT,
         "gpu-remap-mps",
-        &daemon.folder,
+        &daemon.directory,
         &std::process::id().to_string(),
     ]);
     script.env_clear().env("CUDA_VISIBLE_DEVICES", &daemon.gpu);
@@ -150,7 +150,9 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
             printable(cause.trim())
         )
     };
-    let parent = Path::new(&daemon.folder).parent().unwrap_or(Path::new("/"));
+    let parent = Path::new(&daemon.directory)
+        .parent()
+        .unwrap_or(Path::new("/"));
     make_private(parent).map_err(|error| {
         failed(format!(
             "cannot make {}: {error}; make /tmp writable",
@@ -187,9 +189,9 @@ fn is_private(about: &fs::Metadata) -> bool {
 }
 
 /// A daemon opens its own directory to everyone, so that lies in one which only its user can enter.
-fn make_private(folder: &Path) -> io::Result<()> {
-    let made = DirBuilder::new().mode(0o700).create(folder);
-    let about = fs::symlink_metadata(folder).or_else(|error| made.and(Err(error)))?;
+fn make_private(directory: &Path) -> io::Result<()> {
+    let made = DirBuilder::new().mode(0o700).create(directory);
+    let about = fs::symlink_metadata(directory).or_else(|error| made.and(Err(error)))?;
     if is_private(&about) {
         Ok(())
     } else {
@@ -198,12 +200,12 @@ fn make_private(folder: &Path) -> io::Result<()> {
 }
 
 /// Whether a daemon in that folder answers this process. It drops a question while it answers another task's.
-pub fn ask(folder: &str) -> io::Result<()> {
+pub fn ask(directory: &str) -> io::Result<()> {
     let start = Instant::now();
     loop {
-        let answer = ask_once(folder);
+        let answer = ask_once(directory);
         let may_be_busy = |error: &io::Error| {
-            error.kind() == io::ErrorKind::Other && listening_socket(Path::new(folder)).is_some()
+            error.kind() == io::ErrorKind::Other && listening_socket(Path::new(directory)).is_some()
         };
         if !answer.as_ref().is_err_and(may_be_busy) || start.elapsed() > BUSY {
             return answer;
@@ -213,9 +215,9 @@ pub fn ask(folder: &str) -> io::Result<()> {
     }
 }
 
-fn ask_once(folder: &str) -> io::Result<()> {
+fn ask_once(directory: &str) -> io::Result<()> {
     let mut control = Command::new("nvidia-cuda-mps-control");
-    control.env("CUDA_MPS_PIPE_DIRECTORY", folder);
+    control.env("CUDA_MPS_PIPE_DIRECTORY", directory);
     let mut child = control
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())

@@ -4,7 +4,7 @@ use gres_mapper::{Locality, PciAddress, Port};
 
 use crate::Probe;
 
-const CARDS: &str = "/sys/class/infiniband";
+const NICS: &str = "/sys/class/infiniband";
 const SLINGSHOT: &str = "/sys/class/cxi";
 /// The first half of a GID, which has eight groups of four digits.
 const SUBNET_PREFIX: usize = "fe80:0000:0000:0000".len();
@@ -34,15 +34,15 @@ impl Probe {
     /// A card's state and speed are those of its interface, `hsnN` or `hsiN`.
     fn slingshot_ports(&self) -> Vec<Port> {
         let port = |(card, _, locality): (String, _, Locality)| {
-            let folder = format!("{SLINGSHOT}/{card}/device/net");
+            let directory = format!("{SLINGSHOT}/{card}/device/net");
             let interface = self
-                .names(&folder)
+                .names(&directory)
                 .unwrap_or_default()
                 .into_iter()
                 .next()
                 .unwrap_or_default();
             let fact = |name: &str| {
-                self.fact(&format!("{folder}/{interface}/{name}"))
+                self.fact(&format!("{directory}/{interface}/{name}"))
                     .unwrap_or_default()
             };
             let mut port = Port::slingshot(&card, fact("speed").parse::<u32>().unwrap_or(0) / 1000);
@@ -59,19 +59,19 @@ impl Probe {
 
     fn rdma_ports(&self) -> Vec<Port> {
         let mut ports = Vec::new();
-        for (card, pci, locality) in self.cards(CARDS) {
+        for (card, pci, locality) in self.cards(NICS) {
             // InfiniBand and RoCE cards are channel adapters. iWARP is "4: RNIC", and EFA "7: unspecified".
             let is_adapter = self
-                .fact(&format!("{CARDS}/{card}/node_type"))
+                .fact(&format!("{NICS}/{card}/node_type"))
                 .is_ok_and(|kind| kind == "1: CA");
-            let physical = self.linked_pci(&format!("{CARDS}/{card}/device/physfn"));
+            let physical = self.linked_pci(&format!("{NICS}/{card}/device/physfn"));
             let adapter = physical.or(pci);
             for number in self
-                .numbered(&format!("{CARDS}/{card}/ports"), "")
+                .numbered(&format!("{NICS}/{card}/ports"), "")
                 .unwrap_or_default()
             {
                 let fact = |name: &str| {
-                    self.fact(&format!("{CARDS}/{card}/ports/{number}/{name}"))
+                    self.fact(&format!("{NICS}/{card}/ports/{number}/{name}"))
                         .unwrap_or_default()
                 };
                 let rate = fact("rate")
@@ -96,7 +96,7 @@ impl Probe {
 
     /// The network interfaces of a card, such as `ib0`.
     pub fn interfaces(&self, card: &str) -> Vec<String> {
-        self.names(&format!("{CARDS}/{card}/device/net"))
+        self.names(&format!("{NICS}/{card}/device/net"))
             .unwrap_or_default()
     }
 }

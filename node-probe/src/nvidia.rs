@@ -5,15 +5,15 @@ use gres_mapper::{DeviceFile, DeviceMinor, Error, Gpu, PciAddress, Vendor};
 use crate::Probe;
 use crate::files::driver_fault;
 
-const FOLDER: &str = "/proc/driver/nvidia/gpus";
+const DIRECTORY: &str = "/proc/driver/nvidia/gpus";
 
 impl Probe {
     /// In PCI order. One bad file fails all, since every later ordinal depends on it.
     pub(crate) fn nvidia_gpus(&self) -> Result<Vec<Gpu>, Error> {
         let mut gpus = Vec::new();
         for name in self
-            .names(FOLDER)
-            .map_err(|error| driver_fault(FOLDER, error))?
+            .names(DIRECTORY)
+            .map_err(|error| driver_fault(DIRECTORY, error))?
         {
             self.add_nvidia_gpu(&name, &mut gpus)?;
         }
@@ -28,8 +28,8 @@ impl Probe {
         wanted: impl Fn(DeviceFile) -> bool,
     ) -> Result<Vec<Gpu>, Error> {
         let names = self
-            .names(FOLDER)
-            .map_err(|error| driver_fault(FOLDER, error))?;
+            .names(DIRECTORY)
+            .map_err(|error| driver_fault(DIRECTORY, error))?;
         if names.is_empty() {
             return Ok(Vec::new());
         }
@@ -80,7 +80,7 @@ impl Probe {
     }
 
     fn add_nvidia_gpu(&self, name: &str, gpus: &mut Vec<Gpu>) -> Result<(), Error> {
-        let path = format!("{FOLDER}/{name}/information");
+        let path = format!("{DIRECTORY}/{name}/information");
         let text = self
             .fact(&path)
             .map_err(|error| driver_fault(&path, error))?;

@@ -27,7 +27,7 @@ pub struct SlurmFiles {
     /// The node's name in them.
     pub node: String,
     /// The folder that they lie in.
-    pub folder: String,
+    pub directory: String,
     /// `slurm.conf`
     pub slurm: SlurmConf,
     /// `gres.conf`
@@ -47,17 +47,17 @@ fn find_node(slurm_conf: &str, host: &str, load: Load<'_>) -> Result<(String, Sl
     }
 }
 
-fn folder_of(slurm_conf: &str) -> &str {
+fn directory_of(slurm_conf: &str) -> &str {
     slurm_conf
         .rsplit_once('/')
-        .map_or(".", |(folder, _)| folder)
+        .map_or(".", |(directory, _)| directory)
 }
 
 fn beside(slurm_conf: &str, file: &str) -> String {
     if file.starts_with('/') {
         file.to_owned()
     } else {
-        format!("{}/{file}", folder_of(slurm_conf))
+        format!("{}/{file}", directory_of(slurm_conf))
     }
 }
 
@@ -95,7 +95,7 @@ impl Probe {
         name: &str,
         gpus: &[Gpu],
     ) -> Result<SlurmFiles, Error> {
-        let folder = folder_of(slurm_conf).to_owned();
+        let directory = directory_of(slurm_conf).to_owned();
         let beside = |file: &str| beside(slurm_conf, file);
         let present = |file: &str| {
             Some(beside(file)).filter(|path| self.path(path).symlink_metadata().is_ok())
@@ -127,7 +127,7 @@ impl Probe {
         let managed = managed_gpus(&gres, slurm.gpus.as_deref(), detected)?;
         Ok(SlurmFiles {
             node: name,
-            folder,
+            directory,
             slurm,
             gres,
             constrain_devices,

@@ -44,7 +44,7 @@ const MAX_NODES_ON_HOST: usize = 64;
 pub fn nodes_on_its_host(file: &str, node: &str, load: Load<'_>) -> Result<Vec<String>, Error> {
     let mut own = node.to_owned();
     syntax::read(file, load, &mut |line| {
-        let mut hosted = hosted_if(line, "NodeName", node).into_iter();
+        let mut hosted = hosts_on_line(line, "NodeName", node).into_iter();
         if let Some((_, host)) = hosted.find(|(name, _)| name == node) {
             own = host;
         }
@@ -52,7 +52,7 @@ pub fn nodes_on_its_host(file: &str, node: &str, load: Load<'_>) -> Result<Vec<S
     })?;
     let mut others = Vec::new();
     syntax::read(file, load, &mut |line| {
-        let hosted = hosted_if(line, "NodeHostname", &own).into_iter();
+        let hosted = hosts_on_line(line, "NodeHostname", &own).into_iter();
         others.extend(
             hosted
                 .filter(|(name, host)| *host == own && name != node)
@@ -69,7 +69,7 @@ pub fn nodes_on_its_host(file: &str, node: &str, load: Load<'_>) -> Result<Vec<S
 }
 
 /// Each of the line's nodes with its host, if its `key` lists `wanted`. No other line is expanded.
-fn hosted_if(line: &Line, key: &str, wanted: &str) -> Vec<(String, String)> {
+fn hosts_on_line(line: &Line, key: &str, wanted: &str) -> Vec<(String, String)> {
     if line
         .get(key)
         .is_none_or(|list| matches(list, wanted) != Ok(true))

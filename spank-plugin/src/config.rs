@@ -15,8 +15,8 @@ fn uses() -> MutexGuard<'static, Vec<Result<Request, Error>>> {
 }
 
 /// Takes one use of the flag, inherited or typed, and says whether Slurm may go on.
-pub(crate) fn accept_flag(words: &str, on_node: bool) -> bool {
-    let request = words.parse::<Request>();
+pub(crate) fn accept_flag(value: &str, on_node: bool) -> bool {
+    let request = value.parse::<Request>();
     if let (Err(error), false) = (&request, on_node) {
         log::error!("{error}");
         return false;
@@ -27,11 +27,11 @@ pub(crate) fn accept_flag(words: &str, on_node: bool) -> bool {
 
 /// Takes the value of `SLURM_GPU_REMAP` for the flag, unless that was given. Says whether Slurm may go on.
 pub(crate) fn accept_variable(value: Option<OsString>, on_node: bool) -> bool {
-    let words = value.unwrap_or_default();
-    if !uses().is_empty() || words.is_empty() {
+    let value = value.unwrap_or_default();
+    if !uses().is_empty() || value.is_empty() {
         return true;
     }
-    let request = words.to_string_lossy().parse::<Request>();
+    let request = value.to_string_lossy().parse::<Request>();
     if let (Err(error), false) = (&request, on_node) {
         log::error!("{}: {error}", Request::VARIABLE);
         return false;
@@ -48,7 +48,7 @@ pub(crate) fn accept_component() -> bool {
     let uses = uses();
     let (first, later) = uses.split_at(*USES_IN_FIRST.get_or_init(|| uses.len()));
     let is_sbatch = || std::env::current_exe().is_ok_and(|path| path.ends_with("sbatch"));
-    if later.iter().all(|words| first.contains(words)) || !is_sbatch() {
+    if later.iter().all(|value| first.contains(value)) || !is_sbatch() {
         return true;
     }
     log::error!(

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use gres_mapper::mapping::before_launch;
-use gres_mapper::slurm::{Launch, SrunOptions, StepPart, overridden_tasks};
+use gres_mapper::slurm::{Forwarded, SrunOptions, StepPart, overridden_tasks};
 use gres_mapper::variables::is_relevant;
 use gres_mapper::{Environment, Request};
 use slurm_spank::{Context, SpankHandle};
@@ -65,31 +65,31 @@ fn read(parsed: &ParsedOptions) -> SrunOptions {
     }
 }
 
-/// Before anything is allocated, and once for each component of a heterogeneous step. `words` are the user's, if any.
-pub(crate) fn tell_nodes(words: Option<Request>, command_env: &CommandEnvironment) {
+/// Before anything is allocated, and once for each component of a heterogeneous step. `request` are the user's, if any.
+pub(crate) fn tell_nodes(request: Option<Request>, command_env: &CommandEnvironment) {
     static IS_LATER_COMPONENT: AtomicBool = AtomicBool::new(false);
-    if words.is_some() {
-        command_env.set(Launch::EXPECTED, Some("1"));
+    if request.is_some() {
+        command_env.set(Forwarded::EXPECTED, Some("1"));
     }
     let Some(parsed) = ParsedOptions::current() else {
         return;
     };
     let env = own_environment();
     let is_only_one = !IS_LATER_COMPONENT.swap(true, SeqCst);
-    if let Some(words) = words {
+    if let Some(request) = request {
         if is_only_one {
-            check_number_of_tasks(words, &parsed, &env);
+            check_number_of_tasks(request, &parsed, &env);
         }
         if let Some(binding) = read(&parsed).own_binding(&env) {
             parsed.set(c"tres-bind", &binding);
         }
     }
     // Components share this environment, so each is told its own later.
-    let launch = is_only_one.then(|| Launch::new(&read(&parsed), &env).to_string());
-    command_env.set(Launch::VARIABLE, launch.as_deref());
+    let launch = is_only_one.then(|| Forwarded::new(&read(&parsed), &env).to_string());
+    command_env.set(Forwarded::VARIABLE, launch.as_deref());
 }
 
-fn check_number_of_tasks(words: Request, parsed: &ParsedOptions, env: &Environment) {
+fn check_number_of_tasks(request: Request, parsed: &ParsedOptions, env: &Environment) {
     let arguments: Vec<String> = std::env::args_os()
         .take(crate::ffi::first_operand())
         .map(|word| word.to_string_lossy().into_owned())
@@ -101,7 +101,7 @@ fn check_number_of_tasks(words: Request, parsed: &ParsedOptions, env: &Environme
     };
     if let Some(warning) = overridden_tasks(&arguments, tasks, nodes, &read(parsed), env) {
         log::error!("{warning}");
-        if words.strict {
+        if request.strict {
             crate::ffi::exit();
         }
     }
@@ -110,12 +110,12 @@ fn check_number_of_tasks(words: Request, parsed: &ParsedOptions, env: &Environme
 /// Once Slurm has laid the step out. `srun --async` does not come here.
 pub(crate) fn tell_components(
     spank: &SpankHandle,
-    words: Option<Request>,
+    request: Option<Request>,
     layout: &dyn Fn() -> Option<Layout>,
 ) {
     let components = ParsedOptions::of_all_components();
     let mut first_node = None;
-    if words.is_some_and(|words| words.torch) {
+    if request.is_some_and(|request| request.torch) {
         let layout = if components.len() > 1 {
             layout_with_task_0(spank, &components)
         } else {
@@ -126,14 +126,14 @@ pub(crate) fn tell_components(
     // A variable that srun gained now would reach only one component.
     for parsed in &components {
         let mut items = Vec::new();
-        if std::env::var_os(Launch::VARIABLE).is_none() {
-            let launch = Launch::new(&read(parsed), &own_environment());
-            items.push(format!("{}={launch}", Launch::VARIABLE));
+        if std::env::var_os(Forwarded::VARIABLE).is_none() {
+            let launch = Forwarded::new(&read(parsed), &own_environment());
+            items.push(format!("{}={launch}", Forwarded::VARIABLE));
         }
         items.extend(
             first_node
                 .as_ref()
-                .map(|node| format!("{}={node}", Launch::FIRST_NODE)),
+                .map(|node| format!("{}={node}", Forwarded::FIRST_NODE)),
         );
         if !items.is_empty() {
             items.push(parsed.get(c"export").unwrap_or("ALL".to_owned()));

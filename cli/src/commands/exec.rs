@@ -7,14 +7,14 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use clap::{Args, ValueHint};
-use gres_mapper::inference::{Blind, NodeView, Process};
+use gres_mapper::inference::{HostFacts, NodeView, Process};
 use gres_mapper::mapping::hides_mps;
-use gres_mapper::mapping::{Outcome, Start, Wanted, leftovers};
+use gres_mapper::mapping::{FactsNeeded, Outcome, Start, leftovers};
 use gres_mapper::slurm::Binding;
 use gres_mapper::{Error, Request};
 use node_probe::{Probe, affinity, env_file, mps};
 
-use super::{WORDS, WORDS_IN_FULL};
+use super::{VALUE_HELP, VALUE_LONG_HELP};
 use crate::machine::NO_GPU;
 use crate::output::warn;
 use crate::rendezvous::meet;
@@ -26,7 +26,7 @@ const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Exec {
-    #[arg(long, value_name = "WORD,...", help = format!("{WORDS} {DEFAULT}"), long_help = format!("{WORDS_IN_FULL}\n\n{DEFAULT}"))]
+    #[arg(long, value_name = "WORD,...", help = format!("{VALUE_HELP} {DEFAULT}"), long_help = format!("{VALUE_LONG_HELP}\n\n{DEFAULT}"))]
     pub remap: Option<Request>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
@@ -139,16 +139,16 @@ fn outcome(
     let installed = std::env::current_exe()
         .ok()
         .and_then(|program| env_file::installed(&program));
-    let mut blind = Blind {
+    let mut host = HostFacts {
         driver: probe.driver(),
         env_file: installed.or_else(|| env_file::in_home(process.env.get("HOME"))),
-        ..Blind::default()
+        ..HostFacts::default()
     };
     let env = process.without_own_mapping();
-    blind.mps.reaches = mps::running_daemon(&env);
+    host.mps.reaches = mps::running_daemon(&env);
     if request.mps {
-        blind.mps.folder_stem = mps::folder_stem(&env, &step_name(process));
-        blind.mps.is_out_of_reach = hides_mps(program, &env);
+        host.mps.directory_prefix = mps::directory_prefix(&env, &step_name(process));
+        host.mps.is_out_of_reach = hides_mps(program, &env);
     }
     let is_task_of_step =
         process.worker.is_none() && process.slurm.as_ref().is_some_and(|task| !task.is_job);
@@ -157,11 +157,11 @@ fn outcome(
         .is_some_and(|address| !address.is_empty());
     if request.torch && is_task_of_step && !has_address {
         if let Some((name, address)) = process::ask::first_node(process) {
-            blind.first_node = Some(name);
-            blind.first_address = address;
+            host.first_node = Some(name);
+            host.first_address = address;
         }
     }
-    process.decide(here.as_ref().map_err(Clone::clone), request, blind)
+    process.outcome(here.as_ref().map_err(Clone::clone), request, host)
 }
 
 fn read_node(process: &Process, request: Request, probe: &Probe) -> Result<NodeView, Error> {
@@ -169,9 +169,9 @@ fn read_node(process: &Process, request: Request, probe: &Probe) -> Result<NodeV
     if here.node.gpus.is_empty() && (process.slurm.is_none() || process.gpu_count() > 0) {
         return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
     }
-    let wanted = Wanted::new(request, Binding::of_task(&process.env));
-    probe.add_wanted(&mut here.node, wanted);
-    if wanted.cpus {
+    let needed = FactsNeeded::new(request, Binding::of_task(&process.env));
+    probe.add_needed(&mut here.node, needed);
+    if needed.cpus {
         process::add_cpus(probe, process, &mut here);
     }
     Ok(here)

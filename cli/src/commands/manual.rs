@@ -16,13 +16,13 @@ pub fn completions(mut command: Command, shell: Shell) -> Verdict {
     Ok(true)
 }
 
-pub fn pages(command: Command, folder: &Path) -> Verdict {
+pub fn pages(command: Command, directory: &Path) -> Verdict {
     let written =
-        fs::create_dir_all(folder).and_then(|()| clap_mangen::generate_to(command, folder));
+        fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(command, directory));
     let refusal = |error| {
         format!(
             "cannot write into {}: {error}; name another folder",
-            folder.display()
+            directory.display()
         )
     };
     written

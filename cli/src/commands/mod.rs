@@ -20,8 +20,8 @@ use crate::machine::Files;
 use crate::verdict;
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("BUILD_ID"));
-const WORDS: &str = "One of repair, by-rank, per-task, auto, off, audit, and any of cpus, nic, torch, mps, spare-first, spare-last, local-rank, uuid, verbose, strict";
-const WORDS_IN_FULL: &str = "\
+const VALUE_HELP: &str = "One of repair, by-rank, per-task, auto, off, audit, and any of cpus, nic, torch, mps, spare-first, spare-last, local-rank, uuid, verbose, strict";
+const VALUE_LONG_HELP: &str = "\
 At most one mode and any options, with commas between.
 
 Modes:
@@ -51,11 +51,11 @@ Options:
     name = "gpu-remap",
     version = VERSION,
     after_help = OVERVIEW,
-    after_long_help = format!("{OVERVIEW}\n\nThe words of --gpu-remap=WORD,... and --remap\n\n{WORDS_IN_FULL}\n\n{PLUGIN_ARGUMENTS}"),
+    after_long_help = format!("{OVERVIEW}\n\nThe words of --gpu-remap=WORD,... and --remap\n\n{VALUE_LONG_HELP}\n\n{PLUGIN_ARGUMENTS}"),
 )]
 pub struct Arguments {
     #[command(subcommand)]
-    verb: Verb,
+    action: Action,
 }
 
 const PLUGIN_ARGUMENTS: &str = "\
@@ -78,7 +78,7 @@ Modes, for 'exec --remap' and 'srun --gpu-remap':
 Exit status: 0 for fine, 1 for a finding, 2 for wrong use.";
 
 #[derive(Subcommand)]
-enum Verb {
+enum Action {
     /// Run a program on the right GPUs, without the plugin
     #[command(after_help = "\
 Examples:
@@ -143,22 +143,22 @@ Example:
     Man {
         /// The folder
         #[arg(value_hint = ValueHint::DirPath)]
-        folder: PathBuf,
+        directory: PathBuf,
     },
 }
 
 impl Arguments {
     pub fn run(self, probe: &Probe) -> ExitCode {
-        verdict::exit_code(match self.verb {
-            Verb::Exec(options) => return exec::run(&options, probe),
-            Verb::Show(options) => show::run(&options, probe),
-            Verb::Explain(options) => explain::run(&options),
-            Verb::Check(options) => check::run(&options, probe),
-            Verb::Snapshot(options) => snapshot::run(&options, probe),
-            Verb::Doctor(options) => doctor::run(&options, probe),
-            Verb::Selftest => selftest::run(),
-            Verb::Completions { shell } => manual::completions(Self::command(), shell),
-            Verb::Man { folder } => manual::pages(Self::command(), &folder),
+        verdict::exit_code(match self.action {
+            Action::Exec(options) => return exec::run(&options, probe),
+            Action::Show(options) => show::run(&options, probe),
+            Action::Explain(options) => explain::run(&options),
+            Action::Check(options) => check::run(&options, probe),
+            Action::Snapshot(options) => snapshot::run(&options, probe),
+            Action::Doctor(options) => doctor::run(&options, probe),
+            Action::Selftest => selftest::run(),
+            Action::Completions { shell } => manual::completions(Self::command(), shell),
+            Action::Man { directory } => manual::pages(Self::command(), &directory),
         })
     }
 }

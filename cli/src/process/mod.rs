@@ -3,7 +3,9 @@
 pub mod ask;
 pub mod origin;
 
-use gres_mapper::inference::{CpuView, Met, NodeView, Process, SlurmTask, Worker, adopt_names};
+use gres_mapper::inference::{
+    CpuView, NodeView, PeerSummary, Process, SlurmTask, Worker, adopt_names,
+};
 use gres_mapper::{CpuSet, Environment, Error, Gpu, Node, Selector};
 use node_probe::{Probe, affinity};
 
@@ -109,7 +111,7 @@ fn gather(
         },
         node,
         has_slurm_files,
-        met: Met::default(),
+        peers: PeerSummary::default(),
         online: if is_bound_to_cpus {
             probe.online_cpus()
         } else {
@@ -117,9 +119,9 @@ fn gather(
         },
         cpus: CpuView::default(),
     };
-    if let Some(own) = process.brings(&here) {
+    if let Some(own) = process.report_for_peers(&here) {
         let ask = || ask::jobs_gpus(&process.env);
-        here.met = meet(process, "step", own, |all| {
+        here.peers = meet(process, "step", own, |all| {
             process.conclude(&here, &all, placed, ask)
         });
     }

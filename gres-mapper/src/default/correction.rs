@@ -2,7 +2,7 @@
 //!
 //! A *position* is a place in the step's lists. In a step on GPUs 1, 2, 3 and 7, GPU 7 has position 3.
 
-use crate::slurm::{Said, Slurmstepd, is_bound_to_none, positions_by_binding, release};
+use crate::slurm::{Slurmstepd, StepFacts, is_bound_to_none, positions_by_binding, release};
 use crate::text::{listed, printable};
 use crate::{Change, Environment, Error, ErrorKind, Gres, GresSet, Node};
 
@@ -71,8 +71,8 @@ impl Correction {
 }
 
 impl StepLists {
-    pub fn new(gpus: GresSet, said: &Said, stepd: &impl Slurmstepd) -> Self {
-        let lists = || SELECTORS.iter().filter_map(|name| said.env.get(name));
+    pub fn new(gpus: GresSet, facts: &StepFacts, stepd: &impl Slurmstepd) -> Self {
+        let lists = || SELECTORS.iter().filter_map(|name| facts.env.get(name));
         let devices = stepd.device_list();
         let has_mig = devices
             .iter()
@@ -99,14 +99,14 @@ impl StepLists {
         };
         Self {
             gpus,
-            env: said.env.clone(),
+            env: facts.env.clone(),
             confinement,
-            sharing: said.launch.as_ref().map(|launch| launch.sharing),
-            sharing_gives_positions: said.version.is_some_and(|version| {
+            sharing: facts.launch.as_ref().map(|launch| launch.sharing),
+            sharing_gives_positions: facts.version.is_some_and(|version| {
                 version >= release::SHARING_BY_POSITION && release::is_checked(version)
             }),
             binds_by_index: has_mig || has_uuids,
-            is_launcher: said.launch.as_ref().is_some_and(|launch| launch.launcher),
+            is_launcher: facts.launch.as_ref().is_some_and(|launch| launch.launcher),
         }
     }
 

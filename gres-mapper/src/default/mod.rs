@@ -13,7 +13,7 @@ use correction::{Correction, StepLists};
 
 use crate::model::tally::Tally;
 use crate::slurm::log::Entry;
-use crate::slurm::{Said, Slurmstepd};
+use crate::slurm::{Slurmstepd, StepFacts};
 use crate::{Change, Environment, Error, GresSet};
 
 /// The counters of the tally. One counter for each of the step's GPUs follows them: how many tasks lose that GPU.
@@ -32,16 +32,16 @@ pub struct DefaultStep {
 impl DefaultStep {
     /// In `user_init`, while the variables are still the step's. `None` if there is nothing to test: Slurm writes the
     /// variables only once for a batch script or an interactive shell, and not at all for a step without GPUs.
-    pub fn begin(said: &Said, only_audits: bool, stepd: &impl Slurmstepd) -> Option<Self> {
-        let gpus = said.gpus().ok()?;
-        if said.is_job || gpus.is_empty() {
+    pub fn begin(facts: &StepFacts, only_audits: bool, stepd: &impl Slurmstepd) -> Option<Self> {
+        let gpus = facts.gpus().ok()?;
+        if facts.is_job || gpus.is_empty() {
             return None;
         }
         Some(Self {
-            tally: Tally::new(said.tasks, FIRST_GPU + gpus.len(), |count| {
+            tally: Tally::new(facts.tasks, FIRST_GPU + gpus.len(), |count| {
                 stepd.share(count)
             }),
-            lists: StepLists::new(gpus, said, stepd),
+            lists: StepLists::new(gpus, facts, stepd),
             only_audits,
         })
     }

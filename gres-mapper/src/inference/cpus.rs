@@ -2,7 +2,7 @@
 
 use super::NodeView;
 use crate::placement::of_some_gpus;
-use crate::slurm::{SaidOfCpus, drop_withheld_threads, threads_per_core};
+use crate::slurm::{CpuFacts, drop_withheld_threads, threads_per_core};
 use crate::{CpuSet, Environment, GresIndex, Step, StepKind};
 
 /// Gives a step, whose tasks' affinities are known, as many CPUs as can be proved to be its own.
@@ -23,7 +23,7 @@ pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
     if is_on_first_threads && step.typed_cpu_bind.is_none() {
         step.env.set("SLURM_THREADS_PER_CORE", Some("1"));
     }
-    let said = SaidOfCpus {
+    let facts = CpuFacts {
         allocated,
         of_job: of_job(env, here).unwrap_or_default(),
         online: here.online.clone(),
@@ -31,7 +31,7 @@ pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
         per_task: env.number("SLURM_CPUS_PER_TASK"),
         job_has_more_gpus: false,
     };
-    said.describe(step, &here.node);
+    facts.describe(step, &here.node);
     drop_withheld_threads(step, &here.node);
 }
 
@@ -52,16 +52,16 @@ fn of_job(env: &Environment, here: &NodeView) -> Option<CpuSet> {
         .or(if_within(&here.cpus.cpuset, least).filter(|cpus| Some(cpus.len() as usize) == least))
 }
 
-/// Gives the step of a launcher's workers that launcher's CPUs. Its Slurm task has the GPUs `held`.
+/// Gives the step of a launcher's workers that launcher's CPUs. Its Slurm task has the GPUs `step_gpus`.
 pub(super) fn describe_workers(
     step: &mut Step,
-    held: &[GresIndex],
+    step_gpus: &[GresIndex],
     env: &Environment,
     here: &NodeView,
 ) {
     let node = &here.node;
     let launchers = here.cpus.launchers.intersection(&here.cpus.cpuset);
-    step.room.job_has_all_cpus = !launchers.is_empty() && launchers == here.online;
+    step.job.job_has_all_cpus = !launchers.is_empty() && launchers == here.online;
     if step.kind == StepKind::Standalone {
         step.allocated_cpus = launchers;
         return;
@@ -75,13 +75,14 @@ pub(super) fn describe_workers(
     // Other launchers may have the same CPUs, and the GPUs that this one was not given.
     let locality =
         |index: &GresIndex| Some(&node.gpu_of(node.gres.get(index.0 as usize)?)?.locality);
-    let Some(localities) = held.iter().map(locality).collect::<Option<Vec<_>>>() else {
+    let Some(localities) = step_gpus.iter().map(locality).collect::<Option<Vec<_>>>() else {
         return;
     };
-    let chosen: Vec<usize> = (0..held.len())
-        .filter(|at| step.gpus.contains(&held[*at]))
+    let chosen: Vec<usize> = (0..step_gpus.len())
+        .filter(|at| step.gpus.contains(&step_gpus[*at]))
         .collect();
-    let is_narrowed = chosen.len() == step.gpus.len() && (1..held.len()).contains(&chosen.len());
+    let is_narrowed =
+        chosen.len() == step.gpus.len() && (1..step_gpus.len()).contains(&chosen.len());
     if is_narrowed && has_all_of_its_step && !within.is_empty() {
         step.allocated_cpus = of_some_gpus(node, step, &localities, &chosen);
     }

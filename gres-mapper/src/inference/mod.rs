@@ -3,24 +3,24 @@
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
 mod cpus;
-mod due;
-mod meeting;
-mod names;
+mod decision;
+mod expected;
 mod narrowed;
 mod node_view;
-mod pool;
+mod peers;
 mod task;
+mod uuids;
 mod worker;
 
-pub use due::{Due, are_shared_out};
-pub use meeting::{Brought, Met};
-pub use names::adopt_names;
-pub use node_view::{Blind, CpuView, NodeView};
+pub use expected::{ExpectedGpu, are_distributed};
+pub use node_view::{CpuView, HostFacts, NodeView};
+pub use peers::{PeerReport, PeerSummary};
 pub use task::SlurmTask;
+pub use uuids::adopt_names;
 pub use worker::Worker;
 
 use crate::mapping::{Record, after_launch, disown_torchruns};
-use crate::slurm::Launch;
+use crate::slurm::Forwarded;
 use crate::{Change, Environment};
 
 /// What a process knows about itself.
@@ -78,7 +78,7 @@ impl Process {
 
     /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
     pub fn lacks_plugin(&self) -> bool {
-        self.slurm.is_some() && self.env.get(Launch::EXPECTED).is_some()
+        self.slurm.is_some() && self.env.get(Forwarded::EXPECTED).is_some()
     }
 
     /// Its environment, less what any mapping has added for its own sake.

@@ -18,7 +18,7 @@ impl Process {
     fn whole<'a>(&self, here: &'a NodeView, step: &'a Step, task: &Task) -> Option<Mapping<'a>> {
         let mut task = task.clone();
         if let Some(record) = &self.record {
-            task.given = Some(record.seen.to_vec());
+            task.bound = Some(record.seen.to_vec());
         }
         crate::plan(&here.node, step, Request::default())
             .ok()?
@@ -26,10 +26,10 @@ impl Process {
             .ok()
     }
 
-    /// The GPUs that `env` selects, if it names only those `held`.
+    /// The GPUs that `env` selects, if it names only those `step_gpus`.
     fn selected_among(
         &self,
-        held: &[GresIndex],
+        step_gpus: &[GresIndex],
         here: &NodeView,
         env: &Environment,
     ) -> Option<Vec<GresIndex>> {
@@ -37,7 +37,7 @@ impl Process {
         if !view.missing.is_empty() {
             return None;
         }
-        let is_held = |gpus: &Vec<GresIndex>| gpus.iter().all(|index| held.contains(index));
+        let is_held = |gpus: &Vec<GresIndex>| gpus.iter().all(|index| step_gpus.contains(index));
         // Without ConstrainDevices, Slurm's numbers may name other devices than it means.
         let by_device = view.indices(&here.node).filter(is_held);
         by_device.or_else(|| self.visible(here).filter(is_held))
@@ -57,7 +57,7 @@ impl Process {
         let was_narrowed = self
             .record
             .as_ref()
-            .is_some_and(|record| record.given.len() < record.pool.len());
+            .is_some_and(|record| record.bound.len() < record.shared_gpus.len());
         if was_narrowed && Binding::of_task(&task.env) == Binding::None {
             // An earlier `exec` found it so.
             return self.visible(here);
@@ -93,11 +93,11 @@ impl Process {
                 printable(self.env.get(name).unwrap_or(""))
             ));
         }
-        let held = match &self.record {
-            Some(record) if self.worker.is_none() => record.pool.to_vec(),
+        let step_gpus = match &self.record {
+            Some(record) if self.worker.is_none() => record.shared_gpus.to_vec(),
             _ => whole.indices().to_vec(),
         };
-        if self.selected_among(&held, here, &tried).is_some() {
+        if self.selected_among(&step_gpus, here, &tried).is_some() {
             return Ok(());
         }
         let remedy = match repaired.get(changed[0].name()) {

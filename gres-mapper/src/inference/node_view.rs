@@ -1,6 +1,6 @@
 //! What a process has gathered about its node.
 
-use super::Met;
+use super::PeerSummary;
 use crate::runtime::{View, invalid_device_order};
 use crate::{CpuSet, DeviceFile, Environment, MpsFacts, Node, Vendor};
 
@@ -15,7 +15,7 @@ pub struct NodeView {
     /// False in a container that lacks Slurm's files. The node's GRES indices then mean nothing.
     pub has_slurm_files: bool,
     /// What the node's tasks have found out together, if they had to.
-    pub met: Met,
+    pub peers: PeerSummary,
     /// The CPUs that are online, if tasks are bound to some or are to be.
     pub online: CpuSet,
     /// What bounds its CPUs, if that was asked for.
@@ -24,7 +24,7 @@ pub struct NodeView {
 
 /// What a process has gathered that does not depend on reading its node's GPUs.
 #[derive(Default)]
-pub struct Blind {
+pub struct HostFacts {
     /// Whose driver the node has; `None` if it has two.
     pub driver: Option<Vendor>,
     /// The node of its step's task 0, if that was asked for.

@@ -1,6 +1,6 @@
 //! A Slurm step, as one of its tasks can see it.
 
-use super::meeting::may_be_positions;
+use super::peers::may_be_positions;
 use super::{NodeView, Process, cpus};
 use crate::model::step::Inside;
 use crate::slurm::{Binding, cpu_bind, gpus_per_task, not_in_container};
@@ -67,22 +67,22 @@ impl SlurmTask {
         let mut step = self.step(process);
         let mut has_only_own_gpus = false;
         step.gpus = match &process.record {
-            Some(record) => record.pool.clone(),
+            Some(record) => record.shared_gpus.clone(),
             None if count == 0 => GresSet::default(),
             None if node
                 .gres
                 .iter()
                 .any(|gres| gres.files.is_empty() && gres.is_instance()) =>
             {
-                self.told(env)
+                self.listed_by_slurm(env)
             }
             None if node.constrained => self.openable(env, here, count)?,
             None => self.numbers(env, here, count)?.unwrap_or_else(|| {
                 has_only_own_gpus = Binding::of_task(env) != Binding::None;
-                self.told(env)
+                self.listed_by_slurm(env)
             }),
         };
-        task.given = process.record.as_ref().map(|record| record.given.to_vec());
+        task.bound = process.record.as_ref().map(|record| record.bound.to_vec());
         step.inside = Some(Inside {
             unseen: if self.is_job {
                 0
@@ -90,9 +90,9 @@ impl SlurmTask {
                 count.saturating_sub(step.gpus.len())
             },
             has_only_own_gpus,
-            told_to_all: here.met.told.clone(),
-            all_met: here.met.all_met,
-            all_reach: here.met.all_reach,
+            numbers_of_peers: here.peers.listed_by_slurm.clone(),
+            all_met: here.peers.all_met,
+            all_reach: here.peers.all_reach,
             has_indices: here.has_slurm_files,
         });
         if self.is_job {
@@ -105,18 +105,20 @@ impl SlurmTask {
 
         // A bound task that can open its whole step is sharing, unless Slurm constrains only the job. All tasks are
         // then told the step's first GPUs. A list in the binding names the same GPUs either way.
-        let told = &here.met.told;
+        let listed_by_slurm = &here.peers.listed_by_slurm;
         let are_told_first_ones = self.tasks > 1
-            && here.met.all_reach
-            && told.len() < count
-            && step.gpus.starts_with(told);
+            && here.peers.all_reach
+            && listed_by_slurm.len() < count
+            && step.gpus.starts_with(listed_by_slurm);
         if node.constrained && !are_told_first_ones && !Binding::of_step(&step).names_gpus() {
-            step.sharing = (here.met.all_reach
+            step.sharing = (here.peers.all_reach
                 || Binding::of_step(&step).confines_all_or_none(count))
             .then_some(true);
         }
         // Without ConstrainDevices, only sharing makes Slurm name a GPU outside the step.
-        let names_others = told.iter().any(|number| !step.gpus.contains(number));
+        let names_others = listed_by_slurm
+            .iter()
+            .any(|number| !step.gpus.contains(number));
         if !node.constrained && step.gpus.len() == count && names_others {
             step.sharing = Some(true);
         }
@@ -139,7 +141,7 @@ impl SlurmTask {
         step
     }
 
-    pub(super) fn told_list<'a>(&self, env: &'a Environment) -> Option<&'a str> {
+    pub(super) fn slurm_list<'a>(&self, env: &'a Environment) -> Option<&'a str> {
         env.get(if self.is_job {
             "SLURM_JOB_GPUS"
         } else {
@@ -147,9 +149,9 @@ impl SlurmTask {
         })
     }
 
-    pub(super) fn told(&self, env: &Environment) -> GresSet {
-        let told = self.told_list(env).and_then(|list| list.parse().ok());
-        told.unwrap_or_default()
+    pub(super) fn listed_by_slurm(&self, env: &Environment) -> GresSet {
+        let listed_by_slurm = self.slurm_list(env).and_then(|list| list.parse().ok());
+        listed_by_slurm.unwrap_or_default()
     }
 
     /// Under `ConstrainDevices` the cgroup tells which of Slurm's GPUs are ours.
@@ -161,13 +163,16 @@ impl SlurmTask {
             .map(|(at, _)| at)
             .collect();
         let is_unbound = self.is_job || env.get("SLURMD_TRES_BIND").is_none();
-        let told = self.told(env);
+        let listed_by_slurm = self.listed_by_slurm(env);
         if let Some(file) = here.absent {
             return Err(not_in_container(file, false, env));
         }
         if open.is_empty()
             || open.len() > count
-            || (is_unbound && here.has_slurm_files && told.len() == count && told != open)
+            || (is_unbound
+                && here.has_slurm_files
+                && listed_by_slurm.len() == count
+                && listed_by_slurm != open)
         {
             return Err(Error::node_mismatch(format!(
                 "Slurm gave the step {count} GPUs, but of those in gres.conf it can open '{open}'"
@@ -187,25 +192,31 @@ impl SlurmTask {
         if count == here.node.gres.len() {
             return Ok(Some(here.node.indexed().map(|(index, _)| index).collect()));
         }
-        let told = self.told(env);
+        let listed_by_slurm = self.listed_by_slurm(env);
         if self.is_job || env.get("SLURMD_TRES_BIND").is_none() {
-            return if told.len() == count {
-                Ok(Some(told))
+            return if listed_by_slurm.len() == count {
+                Ok(Some(listed_by_slurm))
             } else {
                 Err(unknown_gpus("SLURM_STEP_GPUS does not list them"))
             };
         }
-        let of_all: GresSet = told.iter().chain(here.met.told.iter()).copied().collect();
+        let of_all: GresSet = listed_by_slurm
+            .iter()
+            .chain(here.peers.listed_by_slurm.iter())
+            .copied()
+            .collect();
         let are_indices = !may_be_positions(&of_all, count);
-        match &here.met.job_gpus {
+        match &here.peers.job_gpus {
             Some(job) if job.len() == count => Ok(Some(job.clone())),
-            Some(job) if told.iter().any(|index| !job.contains(index)) => Err(Error::new(
-                ErrorKind::ForeignGpu,
-                format!(
-                    "Slurm names GPUs {told}, but the job has {job} on this node, and which of those are the step's \
+            Some(job) if listed_by_slurm.iter().any(|index| !job.contains(index)) => {
+                Err(Error::new(
+                    ErrorKind::ForeignGpu,
+                    format!(
+                        "Slurm names GPUs {listed_by_slurm}, but the job has {job} on this node, and which of those are the step's \
                      cannot be told; drop allow-task-sharing, which is not needed without ConstrainDevices"
-                ),
-            )),
+                    ),
+                ))
+            }
             None if !are_indices => Err(unknown_gpus(
                 "under allow-task-sharing Slurm's numbers would be another job's, and scontrol does not answer",
             )),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::Environment;
 use crate::mapping::{Record, is_ours};
-use crate::model::step::Launched;
+use crate::model::step::WorkerFacts;
 
 const TORCHRUN: &str = "torchrun";
 /// Name, local rank and local size. `torchrun` stands first, since `mpirun` may start it.
@@ -103,12 +103,12 @@ impl Worker {
     }
 
     /// What its launcher has told it in the environment `env`.
-    pub(super) fn launched(self, env: &Environment) -> Launched {
+    pub(super) fn launched(self, env: &Environment) -> WorkerFacts {
         let names = WORLDS
             .into_iter()
             .find(|(launcher, ..)| *launcher == self.launcher);
         let (_, rank, size) = names.unwrap_or_default();
-        Launched {
+        WorkerFacts {
             name: self.to_string(),
             rank: env.number(rank),
             size: env.number(size),

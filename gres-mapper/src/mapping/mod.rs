@@ -18,13 +18,13 @@ mod task;
 
 pub use options::containers::hides_mps;
 pub use options::mps::WORK_QUEUES;
-pub(crate) use plan::mode::resolve_blindly;
+pub(crate) use plan::mode::resolve_without_node;
 pub use plan::{Plan, plan};
 pub use restore::{Record, UNDO_NOTES, after_launch, before_launch, leftovers};
 pub(crate) use restore::{disown_torchruns, is_ours};
-pub use step::facts_needed::Wanted;
+pub use step::facts_needed::FactsNeeded;
 pub use step::hint::HintCounter;
 pub use step::local_step::{LocalStep, NodeSource};
-pub(crate) use step::outcome::decide;
+pub(crate) use step::outcome::decide_task;
 pub use step::outcome::{Decision, Outcome, Start};
 pub use task::mapping::{Affinity, Mapping, MemoryBinding, MpsDaemon};

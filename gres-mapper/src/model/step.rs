@@ -49,7 +49,7 @@ pub struct Step {
     pub(crate) driver: Option<Vendor>,
     /// Whether `AutoDetect` has found MIG instances on its node. It is asked only where that changes Slurm's numbers.
     pub(crate) has_detected_mig: bool,
-    pub(crate) room: Room,
+    pub(crate) job: JobCpus,
     pub(crate) inside: Option<Inside>,
 }
 
@@ -61,7 +61,7 @@ pub(crate) struct Inside {
     /// Whether the step's GPUs are only those that Slurm bound to this task. Its peers may then know fewer.
     pub has_only_own_gpus: bool,
     /// All the numbers in the `SLURM_STEP_GPUS` of the node's tasks, as far as they have met.
-    pub told_to_all: GresSet,
+    pub numbers_of_peers: GresSet,
     /// Whether they have all met.
     pub all_met: bool,
     /// Whether they have all met, and none is confined.
@@ -72,7 +72,7 @@ pub(crate) struct Inside {
 
 /// What a step could have had on its node, for advice on its CPUs.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Room {
+pub(crate) struct JobCpus {
     /// Those that it could use of its job's CPUs; empty if they are not known.
     pub job_cpus: CpuSet,
     pub job_has_all_cpus: bool,
@@ -105,7 +105,7 @@ impl Step {
             is_unchecked: false,
             driver: None,
             has_detected_mig: false,
-            room: Room::default(),
+            job: JobCpus::default(),
             inside: None,
         }
     }
@@ -142,7 +142,7 @@ impl Step {
     }
 
     /// Whether the step's process may start the real workers, and so keeps all its GPUs.
-    pub(crate) fn keeps_all(&self) -> bool {
+    pub(crate) fn keeps_all_gpus(&self) -> bool {
         self.kind == StepKind::Launcher || self.tasks == 1
     }
 }
@@ -170,7 +170,7 @@ pub struct Task {
     /// Its environment, as Slurm left it.
     pub env: Environment,
     /// The GPUs that it was given, where `env` no longer says so. Empty if that was never known.
-    pub(crate) given: Option<Vec<GresIndex>>,
+    pub(crate) bound: Option<Vec<GresIndex>>,
     /// Its own CPU affinity, to report how near its GPUs it is. Empty to take it from [`Step::cpus`].
     pub cpus: CpuSet,
     /// The device files of the step that are not there at all.
@@ -183,8 +183,8 @@ pub struct Task {
     #[doc(hidden)]
     pub mps: MpsFacts,
     /// Set for a worker of `mpirun` or `torchrun`, whose rank is not that of its Slurm task.
-    pub(crate) worker: Option<Launched>,
-    /// Whether `given` is its script's own choice among its GPUs, which stays.
+    pub(crate) worker: Option<WorkerFacts>,
+    /// Whether `bound` is its script's own choice among its GPUs, which stays.
     pub(crate) is_narrowed: bool,
 }
 
@@ -194,7 +194,7 @@ pub struct MpsFacts {
     /// Whose daemon it would reach as it is, if one runs.
     pub reaches: Option<DaemonOwner>,
     /// How the path of each of its step's own daemons begins. `None` for root, who gets none.
-    pub folder_stem: Option<String>,
+    pub directory_prefix: Option<String>,
     /// Whether its program is a container that could not reach a daemon.
     pub is_out_of_reach: bool,
 }
@@ -210,7 +210,7 @@ pub enum DaemonOwner {
 
 /// What a launcher has told one of its workers.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct Launched {
+pub(crate) struct WorkerFacts {
     /// The launcher, and the worker's place on its node.
     pub name: String,
     /// Its rank among the workers of all nodes, and their number.
@@ -227,7 +227,7 @@ impl Task {
             rank,
             open,
             env,
-            given: None,
+            bound: None,
             cpus: CpuSet::default(),
             absent: Vec::new(),
             env_file: None,

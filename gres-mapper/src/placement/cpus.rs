@@ -29,7 +29,7 @@ struct Claim {
 }
 
 /// Each task's CPUs, given its GPUs, and then those of so many `spares`. The step must have some.
-pub(super) fn share_out(
+pub(super) fn distribute(
     node: &Node,
     step: &Step,
     gpus: &[&Locality],
@@ -94,7 +94,7 @@ pub(super) fn share_out(
         .map(|cpus| cpus.into_iter().take(most).collect())
         .collect();
     // A job with the whole node has CPUs to spare, and without -c has asked for no number of them.
-    if step.room.job_has_all_cpus && step.cpus_per_task.is_none() {
+    if step.job.job_has_all_cpus && step.cpus_per_task.is_none() {
         for (share, own) in shares.iter_mut().zip(gpus_of_tasks) {
             let own: Vec<_> = own.iter().map(|gpu| gpus[gpu.0]).collect();
             *share = nearness::near_part(node, share, &own);
@@ -113,7 +113,7 @@ pub(crate) fn of_some_gpus(
 ) -> CpuSet {
     let each: Vec<[GpuPosition; 1]> = (0..gpus.len()).map(|at| [GpuPosition(at)]).collect();
     let each: Vec<&[GpuPosition]> = each.iter().map(|gpu| &gpu[..]).collect();
-    let shares = share_out(node, step, gpus, &each, 0);
+    let shares = distribute(node, step, gpus, &each, 0);
     chosen
         .iter()
         .map(|at| &shares[*at])

@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::iter::repeat_n;
 
-use super::{Assignment, GpuPosition, Placement, cpus, distance, gpus_asked, several};
+use super::{Assignment, GpuPosition, Placement, cpus, distance, gpus_asked, several_gpus};
 use crate::{CpuSet, Locality, Mode, Node, Step};
 
 /// GPUs that one task gets, or one GPU that tasks share.
@@ -43,7 +43,7 @@ pub(super) fn place(
             .collect()
     };
 
-    let cpus = cpus::share_out(node, step, gpus, &gpus_of_tasks, spares);
+    let cpus = cpus::distribute(node, step, gpus, &gpus_of_tasks, spares);
     let mut assignments = Vec::new();
     for (rank, own) in gpus_of_tasks.into_iter().enumerate() {
         let mut nearest_first = own.to_vec();
@@ -69,7 +69,7 @@ fn groups(node: &Node, step: &Step, gpus: &[&Locality]) -> Vec<Group> {
             group.push(GpuPosition(position));
         }
     } else {
-        for assignment in several::share_out(node, gpus, &distances.repeat(count), asked) {
+        for assignment in several_gpus::distribute(node, gpus, &distances.repeat(count), asked) {
             members[assignment.rank].push(assignment.gpu);
         }
     }

@@ -7,7 +7,7 @@ mod joint;
 mod nearness;
 pub(crate) mod network;
 mod remedies;
-mod several;
+mod several_gpus;
 mod solver;
 
 use std::collections::BTreeSet;
@@ -92,7 +92,7 @@ pub(crate) struct Sharing {
 pub(crate) fn place_as_named(
     node: &Node,
     step: &Step,
-    words: Request,
+    request: Request,
     gpus: &[&Locality],
     named: &[Vec<GpuPosition>],
 ) -> Placement {
@@ -104,21 +104,21 @@ pub(crate) fn place_as_named(
         assignments,
         cpus: Vec::new(),
     };
-    if !moves_tasks(step, words) {
+    if !moves_tasks(step, request) {
         return unmoved;
     }
     let named: Vec<&[GpuPosition]> = named.iter().map(Vec::as_slice).collect();
     let moved = Placement {
         assignments: unmoved.assignments.clone(),
-        cpus: cpus::share_out(node, step, gpus, &named, 0),
+        cpus: cpus::distribute(node, step, gpus, &named, 0),
     };
-    nearer_of(node, step, words.mode, gpus, moved, || unmoved)
+    nearer_of(node, step, request.mode, gpus, moved, || unmoved)
 }
 
 /// `gpus` stand in PCI order.
-pub(crate) fn place(node: &Node, step: &Step, words: Request, gpus: &[&Locality]) -> Placement {
+pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Locality]) -> Placement {
     // The tasks that are not spare get their GPUs as if they were alone.
-    let working = words.working_ranks(step.tasks, gpus.len());
+    let working = request.working_ranks(step.tasks, gpus.len());
     let mut alone = step.clone();
     alone.tasks = working.len();
     alone.cpus = step.cpus.iter().skip(working.start).cloned().collect();
@@ -133,21 +133,21 @@ pub(crate) fn place(node: &Node, step: &Step, words: Request, gpus: &[&Locality]
     };
     let unmoved = || {
         among_all(Placement {
-            assignments: near_cpus(node, &alone, words.mode, gpus),
+            assignments: near_cpus(node, &alone, request.mode, gpus),
             cpus: Vec::new(),
         })
     };
-    if !moves_tasks(step, words) {
+    if !moves_tasks(step, request) {
         return unmoved();
     }
     let moved = among_all(joint::place(
         node,
         &alone,
         step.tasks - working.len(),
-        words.mode,
+        request.mode,
         gpus,
     ));
-    nearer_of(node, step, words.mode, gpus, moved, unmoved)
+    nearer_of(node, step, request.mode, gpus, moved, unmoved)
 }
 
 /// Where near CPUs are short, fair shares of them can leave more tasks far than Slurm's unfair ones do.
@@ -197,27 +197,27 @@ fn nearer_of(
     }
 }
 
-fn moves_tasks(step: &Step, words: Request) -> bool {
-    words.cpus && obstacle_to_cpus(step).is_none()
+fn moves_tasks(step: &Step, request: Request) -> bool {
+    request.cpus && obstacle_to_cpus(step).is_none()
 }
 
 /// A node's only task may be a launcher, and keeps its CPUs, unless it has only one GPU.
-pub(crate) fn moves_lone_task(step: &Step, words: Request) -> bool {
-    step.is_one_task_on_one_gpu() && moves_tasks(step, words)
+pub(crate) fn moves_lone_task(step: &Step, request: Request) -> bool {
+    step.is_one_task_on_one_gpu() && moves_tasks(step, request)
 }
 
 /// Why the word `cpus` leaves the tasks the CPUs that they have.
-pub(crate) enum CpusStay {
+pub(crate) enum CpuObstacle {
     /// The user listed them, in this form of `--cpu-bind`.
     Listed(&'static str),
     /// It is not known which CPUs the step has.
     Unknown,
 }
 
-pub(crate) fn obstacle_to_cpus(step: &Step) -> Option<CpusStay> {
+pub(crate) fn obstacle_to_cpus(step: &Step) -> Option<CpuObstacle> {
     match step.typed_cpu_bind {
-        Some(form) if form != "none" => Some(CpusStay::Listed(form)),
-        _ if step.allocated_cpus.is_empty() => Some(CpusStay::Unknown),
+        Some(form) if form != "none" => Some(CpuObstacle::Listed(form)),
+        _ if step.allocated_cpus.is_empty() => Some(CpuObstacle::Unknown),
         _ => None,
     }
 }
@@ -235,7 +235,7 @@ fn near_cpus(node: &Node, step: &Step, mode: Mode, gpus: &[&Locality]) -> Vec<As
     let affinities = (0..tasks).map(|rank| step.cpus.get(rank).unwrap_or(&unbound));
     let costs = distance::from_cpus(node, affinities, gpus);
     if tasks < count {
-        return several::share_out(node, gpus, &costs, gpus_asked(step, count));
+        return several_gpus::distribute(node, gpus, &costs, gpus_asked(step, count));
     }
     let chosen = if mode == Mode::ByRank {
         // Tasks i, i + n, ... use one position, so they are placed as one.

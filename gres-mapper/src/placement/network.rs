@@ -119,7 +119,7 @@ fn port_of<'a>(
 ) -> Option<&'a Port> {
     let Some(gpu) = allocated.gpu else {
         let near = nearest_ports(node, &Locality::default());
-        return dealt(&near, allocated.index.0 as usize, node.gres.len(), 0);
+        return assigned_port(&near, allocated.index.0 as usize, node.gres.len(), 0);
     };
     let near = nearest_ports(node, &gpu.locality);
     let mut rivals = 0;
@@ -137,12 +137,17 @@ fn port_of<'a>(
             place += usize::from((other.pci, other.minor) < (gpu.pci, gpu.minor));
         }
     }
-    dealt(&near, place, rivals, turn)
+    assigned_port(&near, place, rivals, turn)
 }
 
 /// The port for the GPU at `place` among `rivals`. Cards are dealt out first, since a card's ports share its link to the bus.
-fn dealt<'a>(ports: &[&'a Port], place: usize, rivals: usize, turn: usize) -> Option<&'a Port> {
-    let cards = by_card(ports);
+fn assigned_port<'a>(
+    ports: &[&'a Port],
+    place: usize,
+    rivals: usize,
+    turn: usize,
+) -> Option<&'a Port> {
+    let cards = by_nic(ports);
     let own: Vec<_> = cards
         .iter()
         .skip(place.checked_rem(cards.len())?)
@@ -153,7 +158,7 @@ fn dealt<'a>(ports: &[&'a Port], place: usize, rivals: usize, turn: usize) -> Op
 }
 
 /// A virtual function counts only where its card has no port of its own among them.
-fn by_card<'a>(ports: &[&'a Port]) -> Vec<Vec<&'a Port>> {
+fn by_nic<'a>(ports: &[&'a Port]) -> Vec<Vec<&'a Port>> {
     let is_same =
         |a: &Port, b: &Port| a.card == b.card || (a.adapter.is_some() && a.adapter == b.adapter);
     let mut cards: Vec<Vec<&Port>> = Vec::new();

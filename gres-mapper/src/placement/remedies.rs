@@ -36,18 +36,18 @@ const REMEDIES: [Remedy; 5] = [
 pub struct Remedies<'a> {
     node: &'a Node,
     step: &'a Step,
-    words: Request,
+    request: Request,
     /// For each remedy, the GPUs whose tasks would still be far; `None` if it is of no use here.
     still_far: [OnceCell<Option<Vec<&'a Gpu>>>; REMEDIES.len()],
 }
 
 impl<'a> Remedies<'a> {
     /// For a step that was mapped by these words.
-    pub fn new(node: &'a Node, step: &'a Step, words: Request) -> Self {
+    pub fn new(node: &'a Node, step: &'a Step, request: Request) -> Self {
         Self {
             node,
             step,
-            words,
+            request,
             still_far: Default::default(),
         }
     }
@@ -64,16 +64,16 @@ impl<'a> Remedies<'a> {
     /// Whether the task on these GPUs would be near if its step had the CPUs that its job leaves idle.
     pub(crate) fn has_idle_cores_near(&self, gpus: &[&Gpu]) -> bool {
         // The job's other steps may need them.
-        !self.step.room.job_has_more_gpus
+        !self.step.job.job_has_more_gpus
             && (self.cures(Remedy::Overcommit, gpus) || self.cures(Remedy::JobsCpus, gpus))
     }
 
     fn advice(&self, gpus: &[&Gpu]) -> String {
         let step = self.step;
-        if step.keeps_all() && !step.is_one_task_on_one_gpu() {
+        if step.keeps_all_gpus() && !step.is_one_task_on_one_gpu() {
             return "a launcher keeps its CPUs, so move its workers with gpu-remap exec, or start a task for each GPU".to_owned();
         }
-        if step.allocated_cpus.is_empty() && self.words.cpus {
+        if step.allocated_cpus.is_empty() && self.request.cpus {
             return "gpu-remap has no remedy, since it cannot tell which CPUs the step has"
                 .to_owned();
         }
@@ -105,31 +105,31 @@ impl<'a> Remedies<'a> {
     }
 
     fn is_moved(&self) -> bool {
-        self.words.cpus && self.step.typed_cpu_bind.is_none_or(|form| form == "none")
+        self.request.cpus && self.step.typed_cpu_bind.is_none_or(|form| form == "none")
     }
 
-    fn placing_words(&self) -> Request {
-        let mut words = self.words;
-        words.cpus = true;
-        if words.mode != Mode::ByRank {
-            words.mode = Mode::PerTask;
+    fn request_with_cpus(&self) -> Request {
+        let mut request = self.request;
+        request.cpus = true;
+        if request.mode != Mode::ByRank {
+            request.mode = Mode::PerTask;
         }
-        words
+        request
     }
 
     fn flag(&self) -> String {
-        let mut words = self.placing_words();
-        words.verbose = false;
+        let mut request = self.request_with_cpus();
+        request.verbose = false;
         match self.step.typed_cpu_bind {
-            Some(form) if form != "none" => format!("--gpu-remap={words} and no --cpu-bind"),
-            _ => format!("--gpu-remap={words}"),
+            Some(form) if form != "none" => format!("--gpu-remap={request} and no --cpu-bind"),
+            _ => format!("--gpu-remap={request}"),
         }
     }
 
     /// On `srun`, `-c` and `--exclusive` both imply `--exact`, and the step then gets each socket's lowest cores.
     fn text_of(&self, remedy: Remedy) -> String {
-        let room = &self.step.room;
-        let idle_ones = if room.job_has_more_gpus {
+        let job = &self.step.job;
+        let idle_ones = if job.job_has_more_gpus {
             "if no other step needs them, give it the job's idle ones"
         } else {
             "give it the job's idle ones"
@@ -139,7 +139,7 @@ impl<'a> Remedies<'a> {
                 format!("{idle_ones}: add --overcommit to srun, which keeps its -c")
             }
             Remedy::JobsCpus => {
-                let without = if room.may_own_node {
+                let without = if job.may_own_node {
                     "no -c, and --exclusive only on sbatch or salloc"
                 } else {
                     "no -c or --exact on srun"
@@ -153,7 +153,7 @@ impl<'a> Remedies<'a> {
             Remedy::OtherCores => "ask an administrator for SlurmdParameters=numa_node_as_socket, \
                 and add --gres-flags=enforce-binding to the job"
                 .to_owned(),
-            _ if room.may_own_node => {
+            _ if job.may_own_node => {
                 format!("{WHOLE_NODE}, unless the job has that, and the other cores are set aside")
             }
             _ => WHOLE_NODE.to_owned(),
@@ -171,25 +171,25 @@ impl<'a> Remedies<'a> {
     /// The step as it would then be.
     fn with_remedy(&self, remedy: Remedy) -> Option<Step> {
         let node = self.node;
-        let room = &self.step.room;
+        let job = &self.step.job;
         let mut step = self.step.clone();
         step.typed_cpu_bind = None;
         step.cpus.clear();
-        let has_more = room.job_cpus.len() > step.allocated_cpus.len();
+        let has_more = job.job_cpus.len() > step.allocated_cpus.len();
         let is_in_slurm = step.kind == StepKind::Tasks;
         match remedy {
             Remedy::Word if !self.is_moved() => {}
             Remedy::Overcommit if has_more && step.cpus_per_task.is_some() => {
-                step.allocated_cpus = room.job_cpus.clone()
+                step.allocated_cpus = job.job_cpus.clone()
             }
             Remedy::JobsCpus
-                if has_more || (room.job_has_all_cpus && step.cpus_per_task.is_some()) =>
+                if has_more || (job.job_has_all_cpus && step.cpus_per_task.is_some()) =>
             {
-                step.allocated_cpus = room.job_cpus.clone();
+                step.allocated_cpus = job.job_cpus.clone();
                 step.cpus_per_task = None;
             }
             Remedy::OtherCores
-                if is_in_slurm && !room.job_has_all_cpus && self.can_bind_to_one_domain() =>
+                if is_in_slurm && !job.job_has_all_cpus && self.can_bind_to_one_domain() =>
             {
                 step.allocated_cpus = cpus_near(node, &localities(&self.gpus()?));
                 return (step.allocated_cpus.len() >= self.step.allocated_cpus.len())
@@ -201,9 +201,9 @@ impl<'a> Remedies<'a> {
                     .iter()
                     .map(|domain| &domain.cpus)
                     .fold(CpuSet::default(), CpuSet::with);
-                step.allocated_cpus = node.first_threads(&all, room.threads_per_core);
+                step.allocated_cpus = node.first_threads(&all, job.threads_per_core);
                 step.cpus_per_task = None;
-                step.room.job_has_all_cpus = true;
+                step.job.job_has_all_cpus = true;
             }
             _ => return None,
         }
@@ -234,7 +234,12 @@ impl<'a> Remedies<'a> {
         if step.allocated_cpus.is_empty() || !(1..=MAX_GPUS).contains(&gpus.len()) {
             return None;
         }
-        let placement = place(self.node, step, self.placing_words(), &localities(&gpus));
+        let placement = place(
+            self.node,
+            step,
+            self.request_with_cpus(),
+            &localities(&gpus),
+        );
         let mut far = Vec::new();
         for (rank, cpus) in placement.cpus.iter().enumerate() {
             let own: Vec<&Gpu> = placement

@@ -138,10 +138,10 @@ pub fn number(text: &str) -> Option<u32> {
 fn mask(text: &str) -> Option<CpuSet> {
     let digits = text.strip_prefix("0x").unwrap_or(text).as_bytes();
     let word = |digits: &[u8]| u64::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok();
-    let words: Vec<u64> = digits
+    let request: Vec<u64> = digits
         .rchunks(16)
         .take(128)
         .map(word)
         .collect::<Option<_>>()?;
-    Some(CpuSet::from_mask(&words)).filter(|cpus| !cpus.is_empty())
+    Some(CpuSet::from_mask(&request)).filter(|cpus| !cpus.is_empty())
 }

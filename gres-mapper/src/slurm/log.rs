@@ -28,7 +28,7 @@ pub struct Hint {
 }
 
 /// A step, as the log names it.
-pub struct Subject<'a> {
+pub struct LogSubject<'a> {
     /// The job's number.
     pub job: u32,
     /// The step's number, or `batch` or `interactive`.
@@ -39,7 +39,7 @@ pub struct Subject<'a> {
     pub gpus: &'a [GresIndex],
 }
 
-impl Subject<'_> {
+impl LogSubject<'_> {
     /// The whole line for an entry about this step.
     pub fn line(&self, entry: &Entry) -> String {
         let step = format!("job={} step={} uid={}", self.job, self.step, self.uid);

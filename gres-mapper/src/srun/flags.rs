@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use clap::Parser;
 
 use super::distribution::Distribution;
-use super::other_flags::{OtherFlags, with_equals};
+use super::other_flags::{IgnoredFlags, with_equals};
 use crate::slurm::SrunOptions;
 use crate::stock::CpuFlags;
 use crate::text::printable;
@@ -84,7 +84,7 @@ pub struct Flags {
     #[arg(long, hide = true)]
     external_launcher: bool,
     #[command(flatten)]
-    others: OtherFlags,
+    others: IgnoredFlags,
     /// A program, which is passed over, or a whole line that begins with srun
     #[arg(trailing_var_arg = true, value_name = "LINE")]
     rest: Vec<String>,

@@ -3,7 +3,7 @@
 use crate::mapping::{Outcome, Start};
 use crate::placement::{Nearness, Remedies};
 use crate::runtime::View;
-use crate::stock::Scene;
+use crate::stock::Simulation;
 use crate::{CpuSet, Environment, GresIndex, GresSet, List, Task, Vendor};
 
 /// One step on its first node. The tasks stand by local rank.
@@ -32,8 +32,13 @@ pub struct LaunchedTask {
 }
 
 impl LaunchedTask {
-    pub(super) fn new(scene: &Scene, remedies: &Remedies, task: Task, outcome: Outcome) -> Self {
-        let Scene { node, step, .. } = scene;
+    pub(super) fn new(
+        simulation: &Simulation,
+        remedies: &Remedies,
+        task: Task,
+        outcome: Outcome,
+    ) -> Self {
+        let Simulation { node, step, .. } = simulation;
         let first = node.gpu_of(&node.gres[step.gpus[0].0 as usize]);
         let vendor = first.map_or(Vendor::Nvidia, |gpu| gpu.vendor);
         let mut view = View::new(node, vendor, &task.open, &task.env);

@@ -13,8 +13,8 @@ pub use flags::{Flags, Size};
 pub use launch::{Launch, LaunchedTask};
 
 use crate::placement::Remedies;
-use crate::slurm::{SaidOfCpus, release};
-use crate::stock::{Scene, give_cpus};
+use crate::slurm::{CpuFacts, release};
+use crate::stock::{Simulation, give_cpus};
 use crate::{
     Action, CpuSet, Environment, Error, GresSet, Node, Request, SiteDefault, SlurmVersion, Step,
 };
@@ -112,32 +112,32 @@ impl Srun {
 
     /// Launches the step on `node`, where its job has the GPUs of `allocation`.
     pub fn run(&self, node: &Node, allocation: GresSet) -> Result<Launch, Error> {
-        let scene = self.scene(node, &allocation)?;
+        let simulation = self.simulation(node, &allocation)?;
         let action = self.action()?;
-        let words = match action {
-            Action::Map(words) => words,
+        let request = match action {
+            Action::Map(request) => request,
             _ => Request::default(),
         };
-        let remedies = |words| Remedies::new(node, &scene.step, words);
+        let remedies = |request| Remedies::new(node, &simulation.step, request);
         let before = remedies(Request::default());
-        let after = remedies(words);
+        let after = remedies(request);
         let mut launch = Launch {
-            gpus: scene.step.gpus.clone(),
+            gpus: simulation.step.gpus.clone(),
             stock: Vec::new(),
             remapped: Vec::new(),
         };
-        let tasks = scene
+        let tasks = simulation
             .launch(Action::Leave)?
             .tasks
             .into_iter()
-            .zip(scene.launch(action)?.tasks);
+            .zip(simulation.launch(action)?.tasks);
         for ((stock, untouched), (remapped, outcome)) in tasks {
             let bound = match &self.flags.mem_bind {
                 Some(value) => memory::domains(value, node, &stock)?,
                 None => None,
             };
-            let mut stock = LaunchedTask::new(&scene, &before, stock, untouched);
-            let mut remapped = LaunchedTask::new(&scene, &after, remapped, outcome);
+            let mut stock = LaunchedTask::new(&simulation, &before, stock, untouched);
+            let mut remapped = LaunchedTask::new(&simulation, &after, remapped, outcome);
             remapped.memory = remapped.memory.or(bound.clone());
             stock.memory = bound;
             launch.stock.push(stock);
@@ -151,16 +151,20 @@ impl Srun {
         let exported = self
             .env
             .get(Request::VARIABLE)
-            .filter(|words| !words.is_empty());
+            .filter(|request| !request.is_empty());
         let flag = match (self.flags.gpu_remap, exported) {
-            (None, Some(words)) => Some(words.parse()?),
+            (None, Some(request)) => Some(request.parse()?),
             (flag, _) => flag,
         };
         Ok(Action::choose(flag, self.site_default))
     }
 
     /// The step as Slurm has it on the node.
-    fn scene<'a>(&self, node: &'a Node, allocation: &GresSet) -> Result<Scene<'a>, Error> {
+    fn simulation<'a>(
+        &self,
+        node: &'a Node,
+        allocation: &GresSet,
+    ) -> Result<Simulation<'a>, Error> {
         if self.slurm < release::OLDEST {
             return Err(invalid(format!(
                 "Slurm {} is older than the model; use 23.11 or later",
@@ -199,17 +203,17 @@ impl Srun {
         cpus.job_has_more_gpus = size.gpus < allocation.len();
         let cpus = give_cpus(node, &mut step, &self.flags.cpu_flags(), cpus)?;
 
-        let mut scene = Scene::new(node, step, Some(self.flags.options()), cpus);
-        scene.is_checked |= self.has_slurm_source;
+        let mut simulation = Simulation::new(node, step, Some(self.flags.options()), cpus);
+        simulation.is_checked |= self.has_slurm_source;
         let distribution = self.flags.distribution.unwrap_or_default();
-        scene.ranks = (0..size.tasks)
+        simulation.ranks = (0..size.tasks)
             .map(|local| distribution.rank(local, size.nodes))
             .collect();
-        scene.all_tasks = size.all_tasks;
-        Ok(scene)
+        simulation.all_tasks = size.all_tasks;
+        Ok(simulation)
     }
 
-    fn jobs_cpus(&self, node: &Node) -> Result<SaidOfCpus, Error> {
+    fn jobs_cpus(&self, node: &Node) -> Result<CpuFacts, Error> {
         let of_domains = node.domains.iter().map(|domain| &domain.cpus);
         let of_gpus = node.gpus.iter().map(|gpu| &gpu.locality.cpus);
         let all = of_domains
@@ -217,10 +221,10 @@ impl Srun {
             .chain(&node.cores)
             .fold(CpuSet::default(), CpuSet::with);
         let Some(named) = &self.step_cpus else {
-            return Ok(SaidOfCpus {
+            return Ok(CpuFacts {
                 of_job: all.clone(),
                 online: all,
-                ..SaidOfCpus::default()
+                ..CpuFacts::default()
             });
         };
         if named.is_empty() || named.overlap(&all) < named.len() {
@@ -228,11 +232,11 @@ impl Srun {
                 "the step has CPUs '{named}', but the node has '{all}'; correct the step's CPUs"
             )));
         }
-        Ok(SaidOfCpus {
+        Ok(CpuFacts {
             allocated: named.clone(),
             of_job: named.clone(),
             online: all,
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         })
     }
 }

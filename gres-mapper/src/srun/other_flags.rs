@@ -23,7 +23,7 @@ const WITH_VALUE: &str = "\
 
 /// The long names of those that were given.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct OtherFlags(pub Vec<&'static str>);
+pub(super) struct IgnoredFlags(pub Vec<&'static str>);
 
 fn long_name(entry: &'static str) -> &'static str {
     entry.split_once('/').map_or(entry, |(long, _)| long)
@@ -43,7 +43,7 @@ fn arguments(table: &'static str) -> impl Iterator<Item = Arg> {
     })
 }
 
-impl Args for OtherFlags {
+impl Args for IgnoredFlags {
     fn augment_args(command: Command) -> Command {
         let optional = |flag: Arg| {
             flag.num_args(0..=1)
@@ -61,7 +61,7 @@ impl Args for OtherFlags {
     }
 }
 
-impl FromArgMatches for OtherFlags {
+impl FromArgMatches for IgnoredFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let tables = [WITHOUT_VALUE, WITH_OPTIONAL_VALUE, WITH_VALUE];
         let names = tables

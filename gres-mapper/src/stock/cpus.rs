@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::placement::sockets;
-use crate::slurm::{SaidOfCpus, cpu_bind, release};
+use crate::slurm::{CpuFacts, cpu_bind, release};
 use crate::{CpuSet, Error, ErrorKind, Node, Step};
 
 /// The flags of `srun` that bear on CPUs.
@@ -49,18 +49,18 @@ enum Unit {
 /// The cores of each socket.
 type Sockets = Vec<Vec<CpuSet>>;
 
-/// Gives the step its CPUs of `said.of_job`, unless `said.allocated` has them, and its tasks theirs. Returns what
+/// Gives the step its CPUs of `facts.of_job`, unless `facts.allocated` has them, and its tasks theirs. Returns what
 /// Slurm then says.
 pub fn give_cpus(
     node: &Node,
     step: &mut Step,
     flags: &CpuFlags,
-    mut said: SaidOfCpus,
-) -> Result<SaidOfCpus, Error> {
-    if said.allocated.is_empty() {
-        said.allocated = pick_cores(node, step, flags, &said.of_job);
+    mut facts: CpuFacts,
+) -> Result<CpuFacts, Error> {
+    if facts.allocated.is_empty() {
+        facts.allocated = pick_cores(node, step, flags, &facts.of_job);
     }
-    said.per_task = flags.per_task;
+    facts.per_task = flags.per_task;
     let text = |number: Option<usize>| number.map(|number| number.to_string());
     step.env
         .set("SLURM_CPUS_PER_TASK", text(flags.per_task).as_deref());
@@ -69,10 +69,10 @@ pub fn give_cpus(
         text(flags.threads_per_core).as_deref(),
     );
     step.env.set("SLURM_CPU_BIND", flags.bind);
-    said.describe(step, node);
+    facts.describe(step, node);
     step.typed_cpu_bind = flags.bind.and_then(cpu_bind::typed_form);
 
-    let cores = by_socket(node, &said.allocated);
+    let cores = by_socket(node, &facts.allocated);
     let unit = match flags.bind {
         Some("sockets") => Some(Unit::Socket),
         Some("cores") => Some(Unit::Core),
@@ -94,8 +94,8 @@ pub fn give_cpus(
         step.cpus = lay_out(&cores, step, flags, unit);
     }
     // Unbound tasks can run on all the step's CPUs.
-    step.cpus.resize(step.tasks, said.allocated.clone());
-    Ok(said)
+    step.cpus.resize(step.tasks, facts.allocated.clone());
+    Ok(facts)
 }
 
 fn by_socket(node: &Node, cpus: &CpuSet) -> Sockets {

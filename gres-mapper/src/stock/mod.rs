@@ -1,10 +1,10 @@
 //! A model of what Slurm 23.11 to 26.05 gives each task, defect and all. The lab holds it to the real one.
 
 mod cpus;
-mod launch;
+mod simulation;
 
 pub use cpus::{CpuFlags, OverSockets, give_cpus};
-pub use launch::{Launched, Scene};
+pub use simulation::{SimulatedStep, Simulation};
 
 use crate::slurm::release::{BINDS_LONE_TASK, SHARING_BY_POSITION, USUAL, WHOLE_MASKS};
 use crate::slurm::{Binding, listed_gpus};
@@ -84,17 +84,17 @@ fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> 
 
     let task = |rank: usize| {
         let own = chosen.as_ref().map_or(&gpus, |chosen| &chosen[rank]);
-        let mut told = numbered(own, counts_from_zero);
+        let mut entries = numbered(own, counts_from_zero);
         if let (Some(bind), true) = (&bind, counts_from_zero) {
-            told = numbered(&gpus, true);
+            entries = numbered(&gpus, true);
             match bind.binding {
                 // The defect: a position is looked up in a set of indices.
-                Binding::None => told.retain(|told| gpus.contains(&told.number)),
-                Binding::Mask => told.truncate(masked(&bind.listed[rank], &gpus, slurm)),
-                _ => told.truncate(own.len()),
+                Binding::None => entries.retain(|entries| gpus.contains(&entries.number)),
+                Binding::Mask => entries.truncate(masked(&bind.listed[rank], &gpus, slurm)),
+                _ => entries.truncate(own.len()),
             }
         }
-        let mut env = with_variables(node, step, &told);
+        let mut env = with_variables(node, step, &entries);
         env.set("SLURMD_TRES_BIND", binding);
         let allowed: GresSet = (if sharing { &gpus } else { own })
             .iter()
@@ -109,19 +109,19 @@ fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> 
 }
 
 /// One entry of a task's variables.
-struct Told {
+struct ListEntry {
     /// In the selection variables.
     number: u32,
     /// In `SLURM_STEP_GPUS`.
     index: u32,
 }
 
-fn numbered(indices: &[u32], from_zero: bool) -> Vec<Told> {
-    let told = |(position, &index)| Told {
+fn numbered(indices: &[u32], from_zero: bool) -> Vec<ListEntry> {
+    let entries = |(position, &index)| ListEntry {
         number: if from_zero { position } else { index },
         index,
     };
-    (0..).zip(indices).map(told).collect()
+    (0..).zip(indices).map(entries).collect()
 }
 
 /// How many GPUs a confined task is told of, given the `bits` of its mask and its step's `gpus`.
@@ -136,20 +136,20 @@ fn step_environment(node: &Node, step: &Step) -> Environment {
     with_variables(node, step, &numbered(&indices, node.constrained))
 }
 
-fn with_variables(node: &Node, step: &Step, told: &[Told]) -> Environment {
-    let name = |told: &Told| {
-        let gres = node.gres.get(told.index as usize);
+fn with_variables(node: &Node, step: &Step, entries: &[ListEntry]) -> Environment {
+    let name = |entries: &ListEntry| {
+        let gres = node.gres.get(entries.index as usize);
         gres.and_then(|gres| gres.uuid.clone())
-            .unwrap_or(told.number.to_string())
+            .unwrap_or(entries.number.to_string())
     };
     let mut env = step.env.clone();
-    let mut set = |name: &str, list: String| env.set(name, (!told.is_empty()).then_some(&list));
+    let mut set = |name: &str, list: String| env.set(name, (!entries.is_empty()).then_some(&list));
     for selector in &node.selectors {
-        set(selector.name(), listed(told.iter().map(name)));
+        set(selector.name(), listed(entries.iter().map(name)));
     }
     set(
         "SLURM_STEP_GPUS",
-        listed(told.iter().map(|told| told.index)),
+        listed(entries.iter().map(|entries| entries.index)),
     );
     env
 }

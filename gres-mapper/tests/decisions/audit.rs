@@ -1,9 +1,9 @@
 //! The mode `audit`, and the lines of the log.
 
-use gres_mapper::slurm::log::{Entry, Subject};
+use gres_mapper::slurm::log::{Entry, LogSubject};
 use gres_mapper::{Error, ErrorKind, Node};
 
-use crate::scene::{mapped, step, task};
+use crate::fixtures::{mapped, step, task};
 
 #[test]
 fn the_mode_itself_changes_nothing() {
@@ -15,7 +15,7 @@ fn the_mode_itself_changes_nothing() {
 #[test]
 fn each_line_is_one_line() {
     let gpus = step("1-3,7", 1).gpus;
-    let subject = Subject {
+    let subject = LogSubject {
         job: 12,
         step: "batch".into(),
         uid: 2000,

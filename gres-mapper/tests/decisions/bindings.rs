@@ -4,7 +4,7 @@ use gres_mapper::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus, release}
 use gres_mapper::variables::is_relevant;
 use gres_mapper::{ErrorKind, Node, examples};
 
-use crate::scene::{env, request, step, task, warnings};
+use crate::fixtures::{env, request, step, task, warnings};
 
 #[test]
 fn every_form_of_tres_bind() {

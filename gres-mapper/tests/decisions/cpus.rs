@@ -1,12 +1,12 @@
 //! The word `cpus`: which CPUs each task gets, and what it is told of them.
 
 use gres_mapper::mapping::{Affinity, MemoryBinding, Outcome, Start};
-use gres_mapper::slurm::SaidOfCpus;
+use gres_mapper::slurm::CpuFacts;
 use gres_mapper::slurm::cpu_bind::typed_form;
-use gres_mapper::stock::Scene;
+use gres_mapper::stock::Simulation;
 use gres_mapper::{CpuSet, Node, Request, Step, StepKind, Task, examples};
 
-use crate::scene::{assert_has, env, mapped, request, step, task, warnings};
+use crate::fixtures::{assert_has, env, mapped, request, step, task, warnings};
 
 /// An example node, with a second thread in each core if `threads` is 2.
 pub fn node(name: &str, threads: u32) -> Node {
@@ -309,10 +309,10 @@ fn a_step_uses_only_the_threads_that_it_asked_for() {
         (4, "SLURM_THREADS_PER_CORE=2", "0-1,64-65"),
         (2, "", "0-1,64-65"),
     ] {
-        let said = SaidOfCpus {
+        let said = CpuFacts {
             allocated: "0-1,64-65".parse().unwrap(),
             counted: Some(counted),
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         };
         let mut step = step("0", 1);
         step.env = env(variables);
@@ -348,12 +348,12 @@ fn verbose_says_how_near_the_task_is() {
     ] {
         let (node, mut step) = (node("perlmutter", 1), step_on("0,1", 2, cpus));
         step.cpus = vec![own.parse().unwrap(); 2];
-        let said = SaidOfCpus {
+        let said = CpuFacts {
             allocated: step.allocated_cpus.clone(),
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         };
-        let scene = Scene::new(&node, step, Some(Default::default()), said);
-        let launched = scene
+        let simulation = Simulation::new(&node, step, Some(Default::default()), said);
+        let launched = simulation
             .launch(gres_mapper::Action::Map(request(&format!(
                 "{words},verbose"
             ))))

@@ -3,8 +3,8 @@
 use gres_mapper::inference::{CpuView, NodeView, Process};
 use gres_mapper::mapping::Outcome;
 
+use crate::fixtures::{env, request};
 use crate::inference::{here, process};
-use crate::scene::{env, request};
 
 /// A node of 64 CPUs, on which the process can open GPU 0, near CPUs 48-63, and GPU 3, near 0-15.
 fn view(cpuset: &str, launchers: &str) -> NodeView {
@@ -27,7 +27,7 @@ fn view(cpuset: &str, launchers: &str) -> NodeView {
 /// Its new CPUs, or else the warning.
 fn moved(process: &Process, here: &NodeView) -> String {
     let Outcome::Start(start) =
-        process.decide(Ok(here), request("per-task,cpus"), Default::default())
+        process.outcome(Ok(here), request("per-task,cpus"), Default::default())
     else {
         panic!("it does not start")
     };

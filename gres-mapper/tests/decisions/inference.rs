@@ -1,10 +1,12 @@
 //! What `exec` makes of a task, from facts alone.
 
-use gres_mapper::inference::{Blind, CpuView, Met, NodeView, Process, SlurmTask, adopt_names};
+use gres_mapper::inference::{
+    CpuView, HostFacts, NodeView, PeerSummary, Process, SlurmTask, adopt_names,
+};
 use gres_mapper::mapping::{Outcome, Record};
 use gres_mapper::{Environment, GresSet, Node, Request, stock};
 
-use crate::scene::step;
+use crate::fixtures::step;
 
 const PID: u32 = 50;
 
@@ -33,7 +35,7 @@ pub fn here(held: &str) -> NodeView {
         open,
         absent: None,
         has_slurm_files: true,
-        met: Met::default(),
+        peers: PeerSummary::default(),
         online: (0..2).collect(),
         cpus: CpuView::default(),
     }
@@ -42,7 +44,7 @@ pub fn here(held: &str) -> NodeView {
 /// `CUDA_VISIBLE_DEVICES` after `exec`, and what it said.
 pub fn exec(words: &str, process: &Process, here: &NodeView) -> (String, String) {
     let request: Request = words.parse().unwrap();
-    let outcome = process.decide(Ok(here), request, Blind::default());
+    let outcome = process.outcome(Ok(here), request, HostFacts::default());
     let mut env = process.env.clone();
     let said = match outcome {
         Outcome::Fail(reason) => reason,
@@ -114,20 +116,20 @@ impl Execs {
             ));
         }
 
-        let brought: Vec<_> = all
+        let reports: Vec<_> = all
             .iter()
-            .filter_map(|(process, here)| process.brings(here))
+            .filter_map(|(process, here)| process.report_for_peers(here))
             .collect();
         assert!(
-            [0, tasks].contains(&brought.len()),
+            [0, tasks].contains(&reports.len()),
             "some tasks would wait in vain"
         );
         let mut was_asked = false;
-        let mut met = Met::default();
-        if !brought.is_empty() {
-            met = all[0]
+        let mut peers = PeerSummary::default();
+        if !reports.is_empty() {
+            peers = all[0]
                 .0
-                .conclude(&all[0].1, &brought, !words.starts_with("repair"), || {
+                .conclude(&all[0].1, &reports, !words.starts_with("repair"), || {
                     was_asked = true;
                     self.job.map(|list| list.parse().unwrap())
                 });
@@ -137,7 +139,7 @@ impl Execs {
                 words,
                 &process,
                 &NodeView {
-                    met: met.clone(),
+                    peers: peers.clone(),
                     ..here
                 },
             )

@@ -1,9 +1,9 @@
 //! What `srun` tells the nodes, and how a node checks a step against its devices.
 
-use gres_mapper::slurm::{Launch, SrunOptions, adopt_slurm_names, gpus_per_task};
+use gres_mapper::slurm::{Forwarded, SrunOptions, adopt_slurm_names, gpus_per_task};
 use gres_mapper::{Node, Selector};
 
-use crate::scene::{env, step, task, warnings};
+use crate::fixtures::{env, step, task, warnings};
 
 const FROM_JOB: &str = "SLURM_TRES_BIND=gres/gpu:per_task:1 SLURM_TRES_PER_TASK=gres/gpu=1";
 const WITH_A_CARD: &str = "gres/gpu:per_task:1+gres/nic:per_task:1";
@@ -64,14 +64,14 @@ fn the_count_is_the_steps_own_and_all_of_it_reaches_the_node() {
             Some(1),
         ),
     ] {
-        let launch = Launch::new(&options, &env(variables));
+        let launch = Forwarded::new(&options, &env(variables));
         assert_eq!(launch.gpus_per_task, count, "{options:?} {variables}");
         assert!(!launch.to_string().contains(','));
-        assert_eq!(Launch::parse(&launch.to_string()), Some(launch));
+        assert_eq!(Forwarded::parse(&launch.to_string()), Some(launch));
     }
-    let implied = Launch::new(&options("--ntasks-per-gpu", "", ""), &env(""));
+    let implied = Forwarded::new(&options("--ntasks-per-gpu", "", ""), &env(""));
     assert_eq!(implied.tres_bind, "gres/gpu:single:2");
-    assert_eq!(Launch::parse("sharing,launcher"), None);
+    assert_eq!(Forwarded::parse("sharing,launcher"), None);
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use gres_mapper::mapping::{after_launch, before_launch, leftovers};
 use gres_mapper::{Environment, Node, Port, Task, Vendor};
 
-use crate::scene::{assert_has, env, mapped, node_of, step, task, two_models};
+use crate::fixtures::{assert_has, env, mapped, node_of, step, task, two_models};
 
 const FROM_SLURM: &str =
     "CUDA_VISIBLE_DEVICES=1 ROCR_VISIBLE_DEVICES=1 ZE_AFFINITY_MASK=1 SLURM_STEP_GPUS=3";
-const WORDS: [&str; 4] = [
+const VALUE_HELP: [&str; 4] = [
     "repair",
     "by-rank,local-rank",
     "per-task,nic,local-rank",
@@ -54,10 +54,10 @@ fn srun_and_sbatch_hand_on_the_environment_that_there_was_before_any_mapping() {
             if node == nodes()[0] {
                 before.set("CUDA_DEVICE_ORDER", Some("PCI_BUS_ID"));
             }
-            for first in WORDS {
+            for first in VALUE_HELP {
                 let once = map(&node, first, &before);
                 assert_eq!(launched(once.clone()), before, "{first}");
-                for second in WORDS {
+                for second in VALUE_HELP {
                     assert_eq!(
                         launched(map(&node, second, &once)),
                         before,

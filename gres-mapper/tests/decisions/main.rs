@@ -5,7 +5,8 @@ mod bindings;
 mod cpu_oracle;
 mod cpus;
 mod cpus_inside;
-mod due;
+mod expected;
+mod fixtures;
 mod inference;
 mod launch;
 mod leftovers;
@@ -13,7 +14,6 @@ mod lists;
 mod network;
 mod outcomes;
 mod runtimes;
-mod scene;
 mod shares;
 #[cfg(feature = "serde")]
 mod snapshots;

@@ -3,7 +3,7 @@
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::{Locality, Node, PciAddress, Port};
 
-use crate::scene::{assert_has, mapped, step, task, warnings};
+use crate::fixtures::{assert_has, mapped, step, task, warnings};
 
 fn node(gpus: u8, cards: usize) -> Node {
     let mut node = Node::uniform(gpus);

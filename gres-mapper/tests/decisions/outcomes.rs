@@ -1,11 +1,11 @@
 //! Whether a task starts, what it is told, and which steps cannot be mapped.
 
 use gres_mapper::mapping::Outcome;
-use gres_mapper::stock::Scene;
+use gres_mapper::stock::Simulation;
 use gres_mapper::text::printable;
 use gres_mapper::{DeviceFile, DeviceMinor, ErrorKind, Gres, Node, StepKind, Vendor, examples};
 
-use crate::scene::{assert_has, launched, mapped, node_of, request, step, task};
+use crate::fixtures::{assert_has, launched, mapped, node_of, request, step, task};
 
 /// What the first task of two on `held` is told, after "fails: " if it does not start.
 fn said(node: &Node, held: &str, words: &str) -> String {
@@ -110,14 +110,14 @@ fn a_rank_beyond_the_step_is_refused() {
 fn on_an_amd_node_that_cannot_be_read_only_rocms_variable_selects() {
     let mut node = node_of(Vendor::Amd, 8);
     node.constrained = false;
-    let mut scene = Scene::new(
+    let mut simulation = Simulation::new(
         &node,
         step("1,2,5,7", 2),
         Some(Default::default()),
         Default::default(),
     );
-    scene.is_readable = false;
-    let tasks = scene
+    simulation.is_readable = false;
+    let tasks = simulation
         .launch(gres_mapper::Action::Map(request("per-task")))
         .unwrap()
         .tasks;

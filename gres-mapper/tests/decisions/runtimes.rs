@@ -3,7 +3,7 @@
 use gres_mapper::runtime::View;
 use gres_mapper::{Node, StepKind, Vendor, examples};
 
-use crate::scene::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
+use crate::fixtures::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
 
 fn with_uuids(mut node: Node) -> Node {
     for (at, gpu) in node.gpus.iter_mut().enumerate() {

@@ -2,7 +2,7 @@
 
 use gres_mapper::{CpuSet, Domain, Node};
 
-use crate::scene::{request, step};
+use crate::fixtures::{request, step};
 
 /// Each letter is a GPU behind the switch of that name: in NUMA domain 0 if it is small, and else in 1.
 /// CPU N is domain N.

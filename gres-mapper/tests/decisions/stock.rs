@@ -1,9 +1,9 @@
 //! The model of stock Slurm, against what the real one writes. The lab compares them too.
 
-use gres_mapper::slurm::SaidOfCpus;
+use gres_mapper::slurm::CpuFacts;
 use gres_mapper::{Task, examples, stock};
 
-use crate::scene::step;
+use crate::fixtures::step;
 
 /// Each task's `CUDA_VISIBLE_DEVICES`, `SLURM_STEP_GPUS` and number of openable GPUs, on GPUs 1, 2, 3 and 7.
 /// The first task is on the socket of GPU 7, and the others on that of the rest.
@@ -171,9 +171,9 @@ fn before_25_05_a_whole_step_can_stop_short_of_its_jobs_cores() {
     let cpus = |release: &str, per_task| {
         let mut step = step("0,1", 2);
         step.slurm = release.parse().ok();
-        let said = SaidOfCpus {
+        let said = CpuFacts {
             of_job: "0-47".parse().unwrap(),
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         };
         let mut flags = stock::CpuFlags::default();
         flags.per_task = per_task;

@@ -2,7 +2,7 @@
 
 use gres_mapper::examples;
 
-use crate::scene::{mapped, step, task};
+use crate::fixtures::{mapped, step, task};
 
 #[test]
 fn under_per_task_they_share_out_its_tiles() {

@@ -7,8 +7,8 @@ use gres_mapper::mapping::{Outcome, before_launch};
 use gres_mapper::slurm::StepPart;
 use gres_mapper::{Environment, Node, StepKind};
 
+use crate::fixtures::{assert_has, env, mapped, request, step, task, warnings};
 use crate::inference::here;
-use crate::scene::{assert_has, env, mapped, request, step, task, warnings};
 
 const FIFTH: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=0 SLURM_STEP_ID=2";
 
@@ -164,7 +164,7 @@ fn a_worker_takes_its_place_from_its_launcher() {
         ),
     ] {
         let mut process = Process::of(env(&variables), None);
-        let Outcome::Start(start) = process.decide(
+        let Outcome::Start(start) = process.outcome(
             Ok(&here("0,1")),
             request("per-task,torch"),
             Default::default(),

@@ -2,7 +2,7 @@
 
 use gres_mapper::{DeviceFile, DeviceMinor, Gres, Node, Selector, StepKind, Vendor};
 
-use crate::scene::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
+use crate::fixtures::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
 
 const AMD_PAIR: &str = "ROCR_VISIBLE_DEVICES=0,1 CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";
 const PAIR: &str = "CUDA_VISIBLE_DEVICES=0,1 SLURM_STEP_GPUS=1,3";

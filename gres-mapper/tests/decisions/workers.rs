@@ -4,12 +4,13 @@ use gres_mapper::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::mapping::Outcome;
 use gres_mapper::{Environment, Node, Vendor};
 
+use crate::fixtures::{assert_has, env, node_of, request};
 use crate::inference::{exec, here, process};
-use crate::scene::{assert_has, env, node_of, request};
 
 /// The process after `exec` has replaced itself with it.
 fn after(words: &str, process: Process, here: &NodeView) -> Process {
-    let Outcome::Start(start) = process.decide(Ok(here), request(words), Default::default()) else {
+    let Outcome::Start(start) = process.outcome(Ok(here), request(words), Default::default())
+    else {
         panic!("it does not start")
     };
     let mut env = process.env;

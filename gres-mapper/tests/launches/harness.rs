@@ -4,9 +4,9 @@
 use clap::Parser;
 use gres_mapper::mapping::Outcome;
 use gres_mapper::slurm::log::Entry;
-use gres_mapper::slurm::{SaidOfCpus, cpu_bind};
+use gres_mapper::slurm::{CpuFacts, cpu_bind};
 use gres_mapper::srun::Flags;
-use gres_mapper::stock::Scene;
+use gres_mapper::stock::Simulation;
 use gres_mapper::variables::{Use, is_relevant, use_of};
 use gres_mapper::{Action, Change, CpuSet, Environment, GresSet, Node, SiteDefault, Step, Task};
 
@@ -94,13 +94,13 @@ impl Srun {
         let parsed = |list: &str| list.parse::<CpuSet>().unwrap();
         let online = all_cpus(&self.node);
         let of_job = self.job_cpus.map_or(online.clone(), parsed);
-        let cpus = SaidOfCpus {
+        let cpus = CpuFacts {
             allocated: self.step_cpus.map_or(of_job.clone(), parsed),
             counted: self.counted,
             per_task: cpu_flags.per_task.or(Some(1)),
             online,
             of_job,
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         };
         let mut step = Step::new(self.held.parse().unwrap(), flags.size(1024).unwrap().tasks);
         step.slurm = self.slurm.parse().ok();
@@ -114,11 +114,11 @@ impl Srun {
         step.env.set("SLURM_CPUS_PER_TASK", per_task.as_deref());
 
         let options = (!self.is_job).then(|| flags.options());
-        let mut scene = Scene::new(&self.node, step, options, cpus);
-        scene.is_readable = self.is_readable;
-        scene.jobs_filter = self.jobs_filter.map(gres);
-        scene.meddle = self.meddle;
-        let launched = scene.launch(action).unwrap();
+        let mut simulation = Simulation::new(&self.node, step, options, cpus);
+        simulation.is_readable = self.is_readable;
+        simulation.jobs_filter = self.jobs_filter.map(gres);
+        simulation.meddle = self.meddle;
+        let launched = simulation.launch(action).unwrap();
 
         let mut ended = Ended {
             log: launched.log,

@@ -6,7 +6,7 @@ use gres_mapper::{DaemonOwner, Request, examples};
 use crate::harness::{Srun, env};
 use crate::nodes::{crossed, intel, mig, unconstrained};
 
-const FOLDER: &str = "CUDA_MPS_PIPE_DIRECTORY";
+const DIRECTORY: &str = "CUDA_MPS_PIPE_DIRECTORY";
 
 #[test]
 fn each_shared_gpu_has_one_daemon_and_its_tasks_name_it_by_uuid() {
@@ -17,14 +17,14 @@ fn each_shared_gpu_has_one_daemon_and_its_tasks_name_it_by_uuid() {
                 ended.sorted_uses(),
                 [[1], [1], [2], [2], [3], [3], [7], [7]]
             );
-            for ((uses, list), folder) in ended
+            for ((uses, list), directory) in ended
                 .uses
                 .iter()
                 .zip(ended.values("CUDA_VISIBLE_DEVICES"))
-                .zip(ended.values(FOLDER))
+                .zip(ended.values(DIRECTORY))
             {
                 assert_eq!(list, format!("GPU-{}", uses[0]));
-                assert!(folder.ends_with(&node.gpus[uses[0] as usize].pci.to_string()));
+                assert!(directory.ends_with(&node.gpus[uses[0] as usize].pci.to_string()));
             }
             assert!(ended.warnings.is_empty());
         }
@@ -49,9 +49,9 @@ fn a_task_with_a_gpu_to_itself_and_a_spare_one_get_none() {
     ] {
         let ended = srun.run(flags, words);
         let served: Vec<bool> = ended
-            .values(FOLDER)
+            .values(DIRECTORY)
             .iter()
-            .map(|folder| *folder != "unset")
+            .map(|directory| *directory != "unset")
             .collect();
         assert_eq!(
             (&served[..], ended.warnings.len()),
@@ -93,7 +93,7 @@ fn where_it_does_not_apply_it_says_why_once() {
         ),
         (nameless, "-n4", "UUID"),
         (
-            with(|task| task.mps.folder_stem.take().is_some()),
+            with(|task| task.mps.directory_prefix.take().is_some()),
             "-n4",
             "root",
         ),
@@ -107,7 +107,10 @@ fn where_it_does_not_apply_it_says_why_once() {
         ended.assert_warns_once(cause);
         assert!(
             ended.failures.is_empty()
-                && ended.values(FOLDER).iter().all(|folder| *folder == "unset")
+                && ended
+                    .values(DIRECTORY)
+                    .iter()
+                    .all(|directory| *directory == "unset")
         );
     }
     let script = Srun {

@@ -17,7 +17,7 @@ const LIFTED: u32 = 0x800;
 /// How `gres_device_t` begins: one device file of the GPU with this GRES index. We follow none of its pointers.
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub(crate) struct Device {
+pub(crate) struct GresDevice {
     pub index: c_int,
     /// Not 0 if the last device filter that Slurm made allows it.
     pub allowed: c_int,
@@ -27,7 +27,7 @@ pub(crate) struct Device {
 
 /// The list is fixed once `slurmstepd` has started, and only the thread that calls our hooks makes filters from it.
 pub(crate) struct SlurmDevices {
-    devices: Vec<NonNull<Device>>,
+    devices: Vec<NonNull<GresDevice>>,
     /// Whether Slurm constrains devices.
     pub constrained: bool,
 }
@@ -59,11 +59,11 @@ impl SlurmDevices {
     }
 
     /// Copies of them, with their true majors.
-    pub fn read(&self) -> impl Iterator<Item = Device> {
+    pub fn read(&self) -> impl Iterator<Item = GresDevice> {
         // SAFETY: each is a live gres_device_t.
         let devices = self.devices.iter().map(|device| unsafe { device.read() });
         let valid = devices.filter(|device| (0..MAX_GRES as c_int).contains(&device.index));
-        valid.map(|device| Device {
+        valid.map(|device| GresDevice {
             major: device.major & !LIFTED,
             ..device
         })

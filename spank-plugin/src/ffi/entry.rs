@@ -130,11 +130,11 @@ unsafe fn register(spank: spank_t) {
     unsafe { spank_option_register(spank, &mut option) };
 }
 
-unsafe extern "C" fn on_option(_: c_int, words: *const c_char, remote: c_int) -> c_int {
+unsafe extern "C" fn on_option(_: c_int, value: *const c_char, remote: c_int) -> c_int {
     let accepted = catch_unwind(|| {
         // SAFETY: Slurm passes a C string, or null for the bare flag.
-        let words = unsafe { text(words) };
-        crate::config::accept_flag(&words, remote != 0)
+        let value = unsafe { text(value) };
+        crate::config::accept_flag(&value, remote != 0)
     });
     if accepted.unwrap_or(remote != 0) {
         0

@@ -10,8 +10,8 @@ use gres_mapper::slurm::log::Entry;
 use node_probe::{Probe, affinity};
 use slurm_spank::SpankHandle;
 
-use super::facts::Facts;
-use super::{job_env, log, said};
+use super::this_stepd::ThisStepd;
+use super::{facts, job_env, log};
 use crate::config::Config;
 
 /// What `user_init` has begun. The tasks inherit both through `fork`.
@@ -20,7 +20,8 @@ static HINTS: OnceLock<HintCounter> = OnceLock::new();
 
 /// In `user_init`, under `default=repair`.
 pub(crate) fn begin(spank: &SpankHandle, config: &Config) {
-    if let Some(step) = DefaultStep::begin(&said(spank, config), false, &Facts::new(spank, config))
+    if let Some(step) =
+        DefaultStep::begin(&facts(spank, config), false, &ThisStepd::new(spank, config))
     {
         let _ = STEP.set(step);
     }
@@ -28,12 +29,12 @@ pub(crate) fn begin(spank: &SpankHandle, config: &Config) {
 
 /// In `user_init`, under an audit. Only its hint reads the node.
 pub(crate) fn begin_audit(spank: &SpankHandle, config: &Config) {
-    let (said, facts) = (said(spank, config), Facts::new(spank, config));
-    let Some(step) = DefaultStep::begin(&said, true, &facts) else {
+    let (facts, stepd) = (facts(spank, config), ThisStepd::new(spank, config));
+    let Some(step) = DefaultStep::begin(&facts, true, &stepd) else {
         return;
     };
     let step = STEP.get_or_init(|| step);
-    match HintCounter::begin(&said, &facts) {
+    match HintCounter::begin(&facts, &stepd) {
         Ok(Some(hints)) => drop(HINTS.set(hints)),
         Ok(None) => {}
         Err(error) => log::write(spank, step.gpus(), &[Entry::Unmapped(error)]),
@@ -47,7 +48,7 @@ pub(crate) fn start_task(spank: &SpankHandle, config: &Config) {
     };
     let rank = rank as usize;
     let env = job_env::read_only(spank, &TASK_VARIABLES);
-    let mut entries = step.start_task(rank, &env, &Facts::new(spank, config), |changes| {
+    let mut entries = step.start_task(rank, &env, &ThisStepd::new(spank, config), |changes| {
         job_env::apply(spank, &env, changes)
     });
     if let Some(hints) = HINTS.get() {

@@ -2,7 +2,7 @@
 //! They have the level `info`: the log takes that by default, and the user's stderr does not.
 
 use gres_mapper::GresIndex;
-use gres_mapper::slurm::log::{Entry, Subject};
+use gres_mapper::slurm::log::{Entry, LogSubject};
 use slurm_spank::{LogLevel, SpankHandle, spank_log};
 
 use crate::ffi::headers;
@@ -11,7 +11,7 @@ pub(super) fn write(spank: &SpankHandle, gpus: &[GresIndex], entries: &[Entry]) 
     if entries.is_empty() {
         return;
     }
-    let subject = Subject {
+    let subject = LogSubject {
         job: spank.job_id().unwrap_or_default(),
         step: match spank.job_stepid().unwrap_or_default() {
             headers::SLURM_BATCH_SCRIPT => "batch".to_owned(),

@@ -15,7 +15,7 @@ use crate::output::finding::Finding;
 const DROP_INS: &str = "/etc/slurm/plugstack.conf.d/*.conf";
 const MAX_FILES: usize = 1024;
 /// Where Slurm looks for a plugin that is named without a folder, in the usual builds.
-const PLUGIN_FOLDERS: &str = "/usr/local/lib/slurm:/usr/lib64/slurm:/usr/lib/x86_64-linux-gnu/slurm-wlm:/usr/lib/aarch64-linux-gnu/slurm-wlm";
+const PLUGIN_DIRECTORIES: &str = "/usr/local/lib/slurm:/usr/lib64/slurm:/usr/lib/x86_64-linux-gnu/slurm-wlm:/usr/lib/aarch64-linux-gnu/slurm-wlm";
 
 struct Plugin {
     place: String,
@@ -41,8 +41,8 @@ pub(super) fn check(
     agrees: &dyn Fn(&str) -> Result<bool, Error>,
     report: &mut Report,
 ) -> Option<SiteDefault> {
-    let main =
-        Path::new(&files.folder).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
+    let main = Path::new(&files.directory)
+        .join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
     let mut plugins = Vec::new();
     if let Err(finding) = read(&main, &mut plugins, &mut Vec::new()) {
         report.findings.push(finding);
@@ -75,7 +75,7 @@ pub(super) fn check(
             .push(Finding::new("plugstack", evidence, wrong.remedy));
     }
     let is_another_file =
-        |path: &&str| Path::new(path) != Path::new(&files.folder).join("gres.conf");
+        |path: &&str| Path::new(path) != Path::new(&files.directory).join("gres.conf");
     if let Some(path) = settings.gres_conf.as_deref().filter(is_another_file) {
         if reads_gres_conf {
             report
@@ -131,9 +131,13 @@ fn other_gres_conf(plugin: &Plugin, path: &str, agrees: Result<bool, Error>) -> 
     ))
 }
 
-pub(super) fn plugin_folders(files: &SlurmFiles) -> impl Iterator<Item = &Path> {
-    let folders = files.slurm.plugin_dir.as_deref().unwrap_or(PLUGIN_FOLDERS);
-    folders.split(':').map(Path::new)
+pub(super) fn plugin_directories(files: &SlurmFiles) -> impl Iterator<Item = &Path> {
+    let directories = files
+        .slurm
+        .plugin_dir
+        .as_deref()
+        .unwrap_or(PLUGIN_DIRECTORIES);
+    directories.split(':').map(Path::new)
 }
 
 /// Slurm reads the files in `plugstack.conf.d` only if `main` includes them.
@@ -212,8 +216,8 @@ fn read(file: &Path, plugins: &mut Vec<Plugin>, seen: &mut Vec<PathBuf>) -> Resu
 
 fn version(plugin: &Plugin, files: &SlurmFiles) -> Option<Finding> {
     const NAME: &str = "plugin-version";
-    let path = plugin_folders(files)
-        .map(|folder| folder.join(&plugin.path))
+    let path = plugin_directories(files)
+        .map(|directory| directory.join(&plugin.path))
         .find(|path| path.exists());
     let read = Elf::read(&path.unwrap_or(plugin.path.clone().into()))
         .and_then(|elf| Ok((elf.number("plugin_version")?, elf)));

@@ -8,7 +8,7 @@ use node_probe::{Probe, SlurmFiles};
 use slurm_conf::{AutoDetect, GresLine, constrains_devices};
 
 use super::Report;
-use super::plugstack::plugin_folders;
+use super::plugstack::plugin_directories;
 use crate::output::finding::Finding;
 
 const ENV_FLAGS: [&str; 5] = [
@@ -187,13 +187,13 @@ pub(super) fn of_detection(probe: &Probe, files: &SlurmFiles) -> Option<Finding>
         AutoDetect::Library(_) => ("oneapi", "list"),
         _ => return None,
     };
-    let has = |file: &str| plugin_folders(files).any(|folder| folder.join(file).exists());
+    let has = |file: &str| plugin_directories(files).any(|directory| directory.join(file).exists());
     let has_other_list = files
         .gres
         .lines
         .iter()
         .any(|line| line.gpus.iter().any(|gpu| !gpu.is_empty()))
-        || probe.exists(&format!("{}/fake_gpus.conf", files.folder));
+        || probe.exists(&format!("{}/fake_gpus.conf", files.directory));
     if has_other_list || !has("gpu_generic.so") || has(&format!("gpu_{method}.so")) {
         return None;
     }

@@ -173,9 +173,9 @@ fn resolve(
         } else {
             env.get("PATH").unwrap_or("")
         };
-        let folders = search_path.split(':');
-        let path = folders
-            .map(|folder| Path::new(folder).join(&name))
+        let directories = search_path.split(':');
+        let path = directories
+            .map(|directory| Path::new(directory).join(&name))
             .find(|path| path.is_file());
         let path = path.ok_or_else(|| {
             Failure::Usage(format!(

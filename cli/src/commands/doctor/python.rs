@@ -20,10 +20,10 @@ pub fn mpi4py(
         .unwrap_or_default();
     let text =
         (String::from_utf8_lossy(&source).into_owned() + &arguments.join(" ")).to_lowercase();
-    let folders = search_path(python, script, env);
-    let Some(package) = folders
+    let directories = search_path(python, script, env);
+    let Some(package) = directories
         .iter()
-        .map(|folder| folder.join("mpi4py"))
+        .map(|directory| directory.join("mpi4py"))
         .find(|package| package.is_dir())
     else {
         let cause = format!(
@@ -53,10 +53,10 @@ pub fn mpi4py(
         .ok_or(format!("{} has no compiled MPI module", package.display()))
 }
 
-fn matching(folder: &Path, pattern: &str) -> Vec<PathBuf> {
+fn matching(directory: &Path, pattern: &str) -> Vec<PathBuf> {
     let pattern = format!(
         "{}/{pattern}",
-        glob::Pattern::escape(&folder.to_string_lossy())
+        glob::Pattern::escape(&directory.to_string_lossy())
     );
     glob::glob(&pattern)
         .into_iter()

@@ -14,7 +14,7 @@ use gres_mapper::{
 };
 use prediction::Prediction;
 
-use super::{WORDS, WORDS_IN_FULL, snapshot};
+use super::{VALUE_HELP, VALUE_LONG_HELP, snapshot};
 use crate::output::{Page, Tone, counted, print_json, warn};
 use crate::verdict::{Failure, Verdict};
 
@@ -33,7 +33,7 @@ pub struct Explain {
     /// The step's CPUs on the node, such as 0-7,64-71 [default: what its flags give it in a job with the whole node]
     #[arg(long, value_name = "LIST")]
     pub step_cpus: Option<CpuSet>,
-    #[arg(long, value_name = "WORD,...", help = WORDS, long_help = WORDS_IN_FULL)]
+    #[arg(long, value_name = "WORD,...", help = VALUE_HELP, long_help = VALUE_LONG_HELP)]
     #[arg(default_missing_value = "repair", num_args = 0..=1)]
     pub remap: Option<Request>,
     /// Predict a site's default= in plugstack.conf, with the value of --remap
@@ -62,7 +62,7 @@ pub fn run(options: &Explain) -> Verdict {
     let slurm = options.slurm.or(stored_version).unwrap_or(release::USUAL);
 
     let mut flags = options.srun.clone().or_line().map_err(usage)?;
-    let words = options.remap.or(flags.gpu_remap).unwrap_or_default();
+    let request = options.remap.or(flags.gpu_remap).unwrap_or_default();
     let has_own_node = options.snapshot.is_some() || options.example.is_some();
     let allocation: GresSet = match &options.allocation {
         Some(allocation) => allocation.clone(),
@@ -72,22 +72,22 @@ pub fn run(options: &Explain) -> Verdict {
     if flags.is_empty() {
         flags = Flags::parse_from(["--gpus-per-task=1", "--gpu-bind=none"]);
     }
-    flags.gpu_remap = (!options.site_default).then_some(words);
+    flags.gpu_remap = (!options.site_default).then_some(request);
     let binding = match flags.options().tres_bind.strip_prefix("gres/gpu:") {
         Some(form) => format!("--gpu-bind={form}"),
         None => "no binding".to_owned(),
     };
 
     let mut srun = Srun::from(flags).slurm(slurm);
-    let mut title = format!("--gpu-remap={words}");
+    let mut title = format!("--gpu-remap={request}");
     if options.site_default {
-        let settings = SiteSettings::parse([format!("default={words}")]);
+        let settings = SiteSettings::parse([format!("default={request}")]);
         settings
             .wrong
             .iter()
             .for_each(|wrong| warn(&wrong.to_string()));
         title = format!("default={}", settings.default);
-        srun = srun.site_default(words);
+        srun = srun.site_default(request);
     }
     if let Some(cpus) = &options.step_cpus {
         srun = srun.step_cpus(cpus.clone());

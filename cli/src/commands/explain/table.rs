@@ -8,7 +8,7 @@ use super::prediction::{Prediction, Row, Side};
 use crate::output::{Page, Tone, cell, listed};
 
 /// The variables that name a task's network cards, for UCX and for Slingshot.
-const CARDS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];
+const NICS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];
 
 /// A title for the first line, a heading, and a cell for each task.
 struct Column<'a>(&'a str, &'a str, Vec<String>);
@@ -47,8 +47,8 @@ pub fn write(
         }));
     }
     for (heading, name) in [
-        ("NIC", CARDS[0]),
-        ("NIC", CARDS[1]),
+        ("NIC", NICS[0]),
+        ("NIC", NICS[1]),
         ("OWN", "GPU_REMAP_DEVICE"),
     ] {
         if tasks

@@ -159,16 +159,15 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
 
 /// What comes of asking the MPS daemon that CUDA would look for, if there is any sign of one.
 fn daemon(env: &Environment) -> Option<String> {
-    let folder = mps::pipe_folder(env);
+    let directory = mps::pipe_directory(env);
     let is_named = env.get("CUDA_MPS_PIPE_DIRECTORY").is_some();
-    if !is_named && !std::path::Path::new(folder).join("control").exists() {
+    if !is_named && !std::path::Path::new(directory).join("control").exists() {
         return None;
     }
-    match mps::ask(folder) {
-        Ok(()) => Some(format!("it reaches the MPS daemon in {folder}")),
-        Err(_) => {
-            is_named.then(|| format!("no MPS daemon answers in {folder}, so it runs without MPS"))
-        }
+    match mps::ask(directory) {
+        Ok(()) => Some(format!("it reaches the MPS daemon in {directory}")),
+        Err(_) => is_named
+            .then(|| format!("no MPS daemon answers in {directory}, so it runs without MPS")),
     }
 }
 

@@ -3,25 +3,25 @@
 use super::far_tasks;
 use crate::mapping::plan::Plan;
 use crate::mapping::task::mapping::{Affinity, Mapping, MemoryBinding};
-use crate::placement::{CpusStay, Nearness, obstacle_to_cpus};
+use crate::placement::{CpuObstacle, Nearness, obstacle_to_cpus};
 use crate::slurm::cpu_bind;
 use crate::{Change, CpuSet, Environment, Gpu, Mode, Node, Task};
 
 /// `placed` says whether the task got the GPUs of the plan's placement.
 pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Mapping) {
     let Some(placement) = &plan.placement else {
-        return mapping.remarks.extend(far_tasks::remark(plan, task));
+        return mapping.notes.extend(far_tasks::note(plan, task));
     };
     let warning = match obstacle_to_cpus(plan.step) {
-        Some(CpusStay::Listed(form)) => format!(
+        Some(CpuObstacle::Listed(form)) => format!(
             "cpus does not override --cpu-bind={form}, so the tasks keep those CPUs; \
              drop that flag, or unset SLURM_CPU_BIND if it is inherited"
         ),
-        Some(CpusStay::Unknown) if plan.step.is_unchecked => format!(
+        Some(CpuObstacle::Unknown) if plan.step.is_unchecked => format!(
             "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs{}",
             plan.step.if_unchecked()
         ),
-        Some(CpusStay::Unknown) => {
+        Some(CpuObstacle::Unknown) => {
             "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs; \
              take the whole node with --exclusive, or drop the word cpus"
                 .to_owned()
@@ -30,7 +30,7 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
             Some(cpus) if placed => {
                 let first = placement.share(task.rank).next();
                 let gpu = first.and_then(|position| plan.allocation[position].gpu);
-                mapping.remarks.extend(far_tasks::remark(plan, task));
+                mapping.notes.extend(far_tasks::note(plan, task));
                 mapping.affinity = Some(Affinity {
                     cpus: cpus.clone(),
                     memory: memory_binding(plan.node, cpus, gpu, &task.env),
@@ -51,7 +51,7 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
             _ if task.is_narrowed => "the task keeps its CPUs, since its script chose its GPUs; \
                 leave that choice to gpu-remap, or drop the word cpus"
                 .to_owned(),
-            _ if plan.words.mode == Mode::Auto => return,
+            _ if plan.request.mode == Mode::Auto => return,
             _ => "the tasks keep their CPUs, since they were not placed; add --gpu-bind=none"
                 .to_owned(),
         },

@@ -6,7 +6,7 @@ use crate::{CpuSet, Gpu, StepKind, Task};
 
 /// It is made where the job could do better by itself, or has the whole node and so expects to.
 /// The first task makes it for all.
-pub(crate) fn remark(plan: &Plan, task: &Task) -> Option<String> {
+pub(crate) fn note(plan: &Plan, task: &Task) -> Option<String> {
     let step = plan.step;
     if task.rank > 0 || step.kind != StepKind::Tasks {
         return None;
@@ -17,13 +17,13 @@ pub(crate) fn remark(plan: &Plan, task: &Task) -> Option<String> {
         let localities: Vec<_> = gpus.iter().map(|gpu| &gpu.locality).collect();
         Nearness::of(plan.node, cpus, &localities).is_some_and(|nearness| !nearness.is_near())
     });
-    let remedies = Remedies::new(plan.node, step, plan.words);
+    let remedies = Remedies::new(plan.node, step, plan.request);
     let curable = far
         .iter()
         .find(|(_, gpus)| plan.placement.is_some() && remedies.has_idle_cores_near(gpus));
     let (cpus, gpus) = match curable {
         Some(task) => task,
-        None if step.room.may_own_node => far.first()?,
+        None if step.job.may_own_node => far.first()?,
         None => return None,
     };
     let nearness = remedies.nearness(cpus, gpus)?;

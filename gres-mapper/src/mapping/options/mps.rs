@@ -6,7 +6,7 @@
 use crate::mapping::plan::Plan;
 use crate::mapping::task::choice::Choice;
 use crate::mapping::task::mapping::{Mapping, MpsDaemon};
-use crate::mapping::task::numbering::Naming;
+use crate::mapping::task::numbering::Numbering;
 use crate::placement::GpuPosition;
 use crate::runtime::View;
 use crate::text::listed;
@@ -23,54 +23,54 @@ pub(crate) fn export(
     plan: &Plan,
     task: &Task,
     choice: &Choice,
-    naming: &Naming,
+    numbering: &Numbering,
     mapping: &mut Mapping,
 ) {
     // Its job's flag is meant for its steps.
     if plan.step.kind == StepKind::Launcher && !task.is_narrowed {
         return;
     }
-    let is_users_list = task.is_narrowed || plan.users_choice.is_some();
+    let is_users_list = task.is_narrowed || plan.user_selection.is_some();
     if let Some(DaemonOwner::User(Some(daemons_list))) = &task.mps.reaches {
-        if naming.vendor == Vendor::Nvidia && !is_users_list {
-            let uuids = uuids_if_numbers_are_wrong(plan, naming, daemons_list);
+        if numbering.vendor == Vendor::Nvidia && !is_users_list {
+            let uuids = uuids_if_numbers_are_wrong(plan, numbering, daemons_list);
             mapping
                 .changes
                 .extend(uuids.map(|uuids| Change::set(Selector::Cuda.name(), uuids)));
         }
     }
-    if !plan.words.mps {
+    if !plan.request.mps {
         return;
     }
-    match daemon(plan, task, choice, &naming.gpus()) {
+    match daemon(plan, task, choice, &numbering.gpus()) {
         Ok(Some(daemon)) => {
             mapping
                 .changes
                 .push(Change::set(Selector::Cuda.name(), &daemon.gpu));
             mapping
                 .changes
-                .push(Change::set("CUDA_MPS_PIPE_DIRECTORY", &daemon.folder));
+                .push(Change::set("CUDA_MPS_PIPE_DIRECTORY", &daemon.directory));
             let (name, queues) = WORK_QUEUES;
             if task.env.get(name).is_none() {
                 mapping.changes.push(Change::set(name, queues));
             }
             if task.mps.is_out_of_reach {
-                let (parent, _) = daemon.folder.rsplit_once('/').unwrap_or_default();
+                let (parent, _) = daemon.directory.rsplit_once('/').unwrap_or_default();
                 mapping.warnings.push(format!(
                     "a container with its own /dev and /tmp cannot reach the MPS daemon; give it -B /dev,{parent}"
                 ));
             }
             mapping.mps = Some(daemon);
             if plan.step.tasks > MAX_CLIENTS * plan.allocation.total {
-                let remark = format!(
+                let note = format!(
                     "MPS takes about {MAX_CLIENTS} clients on a GPU, so some tasks may find none; use fewer tasks"
                 );
-                mapping.remarks.push(remark);
+                mapping.notes.push(note);
             }
         }
         Ok(None) => {}
         Err(cause) => mapping
-            .remarks
+            .notes
             .push(format!("mps starts no daemon, since {cause}")),
     }
 }
@@ -99,11 +99,11 @@ fn daemon(
     };
     let stem = task
         .mps
-        .folder_stem
+        .directory_prefix
         .as_ref()
         .ok_or("the job is root's; run it as another user")?;
     Ok(Some(MpsDaemon {
-        folder: format!("{stem}.{}", gpu.pci),
+        directory: format!("{stem}.{}", gpu.pci),
         gpu: uuid.to_owned(),
         cpus: task.cpus.clone().with(&plan.step.allocated_cpus),
     }))
@@ -124,7 +124,7 @@ fn obstacle(plan: &Plan, task: &Task) -> Option<&'static str> {
         )
     } else if task.mps.reaches.is_some() {
         Some("the tasks reach one that runs already; drop the word mps, or do not start that one")
-    } else if plan.users_choice.is_some() {
+    } else if plan.user_selection.is_some() {
         Some("CUDA_VISIBLE_DEVICES chooses among the tasks' GPUs; unset it")
     } else {
         None
@@ -160,15 +160,15 @@ fn is_on_shared_gpu(plan: &Plan, task: &Task, choice: &Choice) -> Result<bool, &
 /// For a task that will reach a daemon which its job started with `CUDA_VISIBLE_DEVICES=daemons_list`.
 fn uuids_if_numbers_are_wrong<'a>(
     plan: &Plan<'a>,
-    naming: &Naming,
+    numbering: &Numbering,
     daemons_list: &str,
 ) -> Option<List<&'a str>> {
     let node = plan.node;
-    let mut gpus = naming.gpus();
+    let mut gpus = numbering.gpus();
     if node.constrained {
         // A daemon with the job's first GPUs counts as the task does. A task that takes all GPUs needs no right count.
         let has_first_gpus = daemons_list == listed(0..daemons_list.split(',').count());
-        if has_first_gpus || naming.sees_all {
+        if has_first_gpus || numbering.sees_all {
             return None;
         }
     } else {

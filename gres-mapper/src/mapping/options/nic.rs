@@ -18,11 +18,11 @@ fn export_for_spare(plan: &Plan, task: &Task, mapping: &mut Mapping) {
         positions: Vec::from_iter(nearest),
         turn: task.rank,
     };
-    export_cards(plan, task, &borrowed, mapping);
+    export_nics(plan, task, &borrowed, mapping);
 }
 
-fn export_cards(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) {
-    if !plan.words.nic {
+fn export_nics(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) {
+    if !plan.request.nic {
         return;
     }
     let gpus: Vec<_> = own
@@ -32,7 +32,7 @@ fn export_cards(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapping) 
         .collect();
     match network::variables(plan.node, &gpus, own.turn, &task.env) {
         Some(changes) => mapping.changes.extend(changes),
-        None => mapping.remarks.push(network::no_port(plan.node).to_owned()),
+        None => mapping.notes.push(network::no_port(plan.node).to_owned()),
     }
 }
 
@@ -40,6 +40,6 @@ pub(crate) fn export(plan: &Plan, task: &Task, own: &OwnGpus, mapping: &mut Mapp
     if own.positions.is_empty() {
         export_for_spare(plan, task, mapping);
     } else if plan.step.kind != StepKind::Launcher {
-        export_cards(plan, task, own, mapping);
+        export_nics(plan, task, own, mapping);
     }
 }

@@ -1,7 +1,7 @@
 //! What `torch.distributed` needs for a process to find the others.
 
 use crate::mapping::task::mapping::Mapping;
-use crate::model::step::Launched;
+use crate::model::step::WorkerFacts;
 use crate::slurm::tasks_in_step;
 use crate::text::printable;
 use crate::{Change, Environment, Mode, Request, Step, StepKind, Task};
@@ -29,7 +29,7 @@ struct Place {
     port: usize,
 }
 
-pub(crate) fn export(words: Request, step: &Step, task: &Task, mapping: &mut Mapping) {
+pub(crate) fn export(request: Request, step: &Step, task: &Task, mapping: &mut Mapping) {
     if step.kind == StepKind::Launcher {
         return;
     }
@@ -40,11 +40,11 @@ pub(crate) fn export(words: Request, step: &Step, task: &Task, mapping: &mut Map
     // In a PyTorch image, pyxis sets it to the local rank, which may be beyond the task's GPUs.
     let is_from_image =
         task.env.get("LOCAL_RANK").is_some() && step.env.get("LOCAL_RANK").is_none();
-    let is_wanted = words.local_rank || (is_from_image && words.mode == Mode::PerTask);
-    if words.torch || (is_wanted && mapping.own.is_some()) {
+    let is_wanted = request.local_rank || (is_from_image && request.mode == Mode::PerTask);
+    if request.torch || (is_wanted && mapping.own.is_some()) {
         mapping.changes.push(Change::set("LOCAL_RANK", local_rank));
     }
-    if words.torch {
+    if request.torch {
         export_place(step, task, mapping);
     }
 }
@@ -122,7 +122,7 @@ fn in_step(step: &Step, task: &Task) -> Place {
     }
 }
 
-fn under_launcher(worker: &Launched, step: &Step, env: &Environment) -> Option<Place> {
+fn under_launcher(worker: &WorkerFacts, step: &Step, env: &Environment) -> Option<Place> {
     let size = worker.size?;
     Some(Place {
         rank: worker.rank?,

@@ -27,14 +27,14 @@ pub(crate) fn report(plan: &Plan, task: &Task, mapping: &mut Mapping<'_>) -> Str
     parts.push(format!("sees {}", shortened(mapping.indices(), 15)));
     let cpus = mapping.cpus().unwrap_or(&task.cpus);
     let nearness =
-        Remedies::new(plan.node, plan.step, plan.words).nearness(cpus, &mapping.own_gpus);
+        Remedies::new(plan.node, plan.step, plan.request).nearness(cpus, &mapping.own_gpus);
     if let Some(nearness) = nearness {
         parts.push(format!(
             "CPUs {}, {}",
             shortened(cpus, 20),
             if nearness.is_near() { "near" } else { "far" }
         ));
-        mapping.remarks.extend(
+        mapping.notes.extend(
             nearness
                 .remedy()
                 .map(|remedy| format!("for far tasks: {remedy}")),

@@ -21,12 +21,12 @@ pub struct Plan<'a> {
     pub(crate) node: &'a Node,
     pub(crate) step: &'a Step,
     /// What was asked.
-    pub(crate) words: Request,
+    pub(crate) request: Request,
     /// The mode in force, which is never `auto`.
     pub(crate) mode: Mode,
     pub(crate) allocation: Allocation<'a>,
     /// The variable in which the user chose among the GPUs.
-    pub(crate) users_choice: Option<Selector>,
+    pub(crate) user_selection: Option<Selector>,
     /// `None` if Slurm's choice stays, or the step keeps its GPUs together.
     pub(crate) placement: Option<Placement>,
 }
@@ -42,7 +42,11 @@ pub fn plan<'a>(node: &'a Node, step: &'a Step, request: Request) -> Result<Plan
 
 impl<'a> Plan<'a> {
     /// All of the plan that can be made before the tasks have their CPUs.
-    pub(crate) fn unplaced(node: &'a Node, step: &'a Step, words: Request) -> Result<Self, Error> {
+    pub(crate) fn unplaced(
+        node: &'a Node,
+        step: &'a Step,
+        request: Request,
+    ) -> Result<Self, Error> {
         if !(1..=MAX_TASKS).contains(&step.tasks) {
             let message = format!(
                 "a step has 1 to {MAX_TASKS} tasks on a node, not {}",
@@ -50,26 +54,26 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let indices = if words.mode.maps() {
+        let indices = if request.mode.maps() {
             &step.gpus[..]
         } else {
             &[]
         };
         let allocation = Allocation::new(node, step, indices)?;
-        let users_choice = allocation
+        let user_selection = allocation
             .vendor
             .and_then(|vendor| user_selection::find(node, step, vendor));
-        let mode = match users_choice {
+        let mode = match user_selection {
             Some(_) => Mode::Repair,
-            None => mode::resolve(words, step, &allocation),
+            None => mode::resolve(request, step, &allocation),
         };
         let plan = Self {
             node,
             step,
-            words,
+            request,
             mode,
             allocation,
-            users_choice,
+            user_selection,
             placement: None,
         };
         if plan.places() && indices.len() > MAX_GPUS {
@@ -82,9 +86,9 @@ impl<'a> Plan<'a> {
 
     /// Whether it needs a placement.
     pub(crate) fn places(&self) -> bool {
-        let is_shared_out =
-            !self.step.keeps_all() || placement::moves_lone_task(self.step, self.words);
-        self.mode.places() && is_shared_out && !self.step.gpus.is_empty()
+        let is_distributed =
+            !self.step.keeps_all_gpus() || placement::moves_lone_task(self.step, self.request);
+        self.mode.places() && is_distributed && !self.step.gpus.is_empty()
     }
 
     pub(crate) fn place(&self) -> Placement {
@@ -93,13 +97,13 @@ impl<'a> Plan<'a> {
         let localities: Vec<_> = gpus
             .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
             .collect();
-        let mut words = self.words;
-        words.mode = self.mode;
+        let mut request = self.request;
+        request.mode = self.mode;
         match named_gpus(self.node, self.step, &self.allocation) {
             Some(named) => {
-                placement::place_as_named(self.node, self.step, words, &localities, &named)
+                placement::place_as_named(self.node, self.step, request, &localities, &named)
             }
-            None => placement::place(self.node, self.step, words, &localities),
+            None => placement::place(self.node, self.step, request, &localities),
         }
     }
 }

@@ -5,10 +5,10 @@ use crate::placement::moves_lone_task;
 use crate::slurm::Binding;
 use crate::{Mode, Request, Step, Vendor};
 
-/// The mode of the `words`, or the one that `auto` stands for.
-pub(crate) fn resolve(words: Request, step: &Step, allocation: &Allocation) -> Mode {
-    if words.mode != Mode::Auto {
-        return words.mode;
+/// The mode of the `request`, or the one that `auto` stands for.
+pub(crate) fn resolve(request: Request, step: &Step, allocation: &Allocation) -> Mode {
+    if request.mode != Mode::Auto {
+        return request.mode;
     }
     let Some(vendor) = allocation.vendor else {
         return Mode::Repair;
@@ -16,9 +16,9 @@ pub(crate) fn resolve(words: Request, step: &Step, allocation: &Allocation) -> M
     let count = allocation.total;
     match Binding::of_step(step) {
         Binding::None => Mode::ByRank,
-        _ if moves_lone_task(step, words) => Mode::PerTask,
+        _ if moves_lone_task(step, request) => Mode::PerTask,
         // It has no peer to reach.
-        _ if step.keeps_all() => Mode::Repair,
+        _ if step.keeps_all_gpus() => Mode::Repair,
         Binding::PerTask(each)
             if step.gpus_per_task == Some(each) && each * step.tasks <= count =>
         {
@@ -33,10 +33,10 @@ pub(crate) fn resolve(words: Request, step: &Step, allocation: &Allocation) -> M
 }
 
 /// The same where the node cannot be read.
-pub(crate) fn resolve_blindly(words: Request, step: &Step) -> Mode {
+pub(crate) fn resolve_without_node(request: Request, step: &Step) -> Mode {
     let has_users_list = step.env.get("HIP_VISIBLE_DEVICES").is_some();
-    if words.mode == Mode::Auto || (words.mode.places() && has_users_list) {
+    if request.mode == Mode::Auto || (request.mode.places() && has_users_list) {
         return Mode::Repair;
     }
-    words.mode
+    request.mode
 }

@@ -95,7 +95,7 @@ struct Note<'a> {
 }
 
 /// The notes on variables that still hold what the mapping wrote.
-fn standing(env: &Environment) -> impl Iterator<Item = Note<'_>> {
+fn valid_notes(env: &Environment) -> impl Iterator<Item = Note<'_>> {
     let notes = env.get(UNDO_NOTES).unwrap_or("").split('/');
     let notes = notes.filter_map(|text| {
         let &[name, written, replaced] = text.split('@').collect::<Vec<_>>().as_slice() else {
@@ -113,19 +113,19 @@ fn standing(env: &Environment) -> impl Iterator<Item = Note<'_>> {
 
 /// Whether the variable holds what a mapping put there.
 pub(crate) fn is_ours(env: &Environment, name: &str) -> bool {
-    standing(env).any(|note| note.name == name)
+    valid_notes(env).any(|note| note.name == name)
 }
 
 /// For a worker of `torchrun`, which has written its variables anew, perhaps with the same values.
 pub(crate) fn disown_torchruns(env: &mut Environment) {
-    let others = standing(env).filter(|note| use_of(note.name) != Some(Use::AlsoTorchruns));
+    let others = valid_notes(env).filter(|note| use_of(note.name) != Some(Use::AlsoTorchruns));
     let notes = others.map(|note| note.text).collect::<Vec<_>>().join("/");
     env.set(UNDO_NOTES, (!notes.is_empty()).then_some(&notes));
 }
 
 fn restoration(env: &Environment) -> Vec<Change> {
     let mut changes: Vec<Change> = Vec::new();
-    for note in standing(env) {
+    for note in valid_notes(env) {
         if changes.iter().all(|change| change.name != note.name) {
             changes.push(Change::new(note.name, note.replaced));
         }

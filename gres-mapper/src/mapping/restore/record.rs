@@ -14,9 +14,9 @@ pub struct Record {
     /// The words that were asked for.
     pub request: Request,
     /// The GPUs that were shared out.
-    pub pool: GresSet,
+    pub shared_gpus: GresSet,
     /// The GPUs that `repair` gives; empty if unknown.
-    pub given: List<GresIndex>,
+    pub bound: List<GresIndex>,
     /// The GPUs that the process was left seeing.
     pub seen: List<GresIndex>,
 }
@@ -27,9 +27,9 @@ impl Record {
 
     pub(crate) fn new(
         request: Request,
-        pool: GresSet,
+        shared_gpus: GresSet,
         task: &Task,
-        given: List<GresIndex>,
+        bound: List<GresIndex>,
         seen: List<GresIndex>,
     ) -> Self {
         let worker = task.worker.as_ref().map(|worker| worker.name.clone());
@@ -37,8 +37,8 @@ impl Record {
             task: task_of(&task.env),
             worker: worker.unwrap_or_default(),
             request,
-            pool,
-            given,
+            shared_gpus,
+            bound,
             seen,
         }
     }
@@ -46,7 +46,7 @@ impl Record {
     /// The record in this environment, whichever task it was made for.
     pub fn read(env: &Environment) -> Option<Self> {
         let fields: Vec<&str> = env.get(Self::VARIABLE)?.splitn(6, '/').collect();
-        let &[request, pool, given, seen, worker, task] = fields.as_slice() else {
+        let &[request, shared_gpus, bound, seen, worker, task] = fields.as_slice() else {
             return None;
         };
         let list = |text: &str| {
@@ -55,13 +55,13 @@ impl Record {
                 .collect::<Option<_>>()
         };
         let request = request.parse().ok()?;
-        let pool = pool.parse().ok()?;
+        let shared_gpus = shared_gpus.parse().ok()?;
         Some(Self {
             task: task.to_owned(),
             worker: worker.to_owned(),
             request,
-            pool,
-            given: list(given)?,
+            shared_gpus,
+            bound: list(bound)?,
             seen: list(seen)?,
         })
     }
@@ -95,7 +95,7 @@ impl fmt::Display for Record {
         write!(
             f,
             "{}/{}/{}/{}/{}/{}",
-            self.request, self.pool, self.given, self.seen, self.worker, self.task
+            self.request, self.shared_gpus, self.bound, self.seen, self.worker, self.task
         )
     }
 }

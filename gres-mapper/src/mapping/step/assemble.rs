@@ -6,7 +6,7 @@ use crate::mapping::restore;
 use crate::mapping::restore::Record;
 use crate::mapping::task::choose::choose;
 use crate::mapping::task::mapping::Mapping;
-use crate::mapping::task::numbering::Naming;
+use crate::mapping::task::numbering::Numbering;
 use crate::mapping::task::own_gpus;
 use crate::mapping::task::variables::select;
 use crate::placement::GpuPosition;
@@ -37,7 +37,7 @@ impl<'a> Plan<'a> {
 }
 
 fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
-    with_common_parts(plan.words, plan.step, task, |task, mapping| {
+    with_common_parts(plan.request, plan.step, task, |task, mapping| {
         match plan.allocation.vendor {
             Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
             None => hide_all(plan, task, mapping),
@@ -48,7 +48,7 @@ fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
 
 /// Puts around what `give_gpus` does the parts that need no facts about the node.
 pub(crate) fn with_common_parts<'a, E>(
-    words: Request,
+    request: Request,
     step: &Step,
     inherited: &Task,
     give_gpus: impl FnOnce(&Task, &mut Mapping<'a>) -> Result<(), E>,
@@ -58,13 +58,13 @@ pub(crate) fn with_common_parts<'a, E>(
 
     let mut mapping = Mapping::default();
     give_gpus(&task, &mut mapping)?;
-    torch::export(words, step, &task, &mut mapping);
+    torch::export(request, step, &task, &mut mapping);
     if !mapping.changes.is_empty() {
         let for_containers = containers::pass_on(step, &task, &mapping.changes);
         mapping.changes.extend(for_containers);
     }
     mapping.changes = restore::noted(&inherited.env, mapping.changes);
-    mapping.changes.append(&mut mapping.lasting);
+    mapping.changes.append(&mut mapping.inherited_changes);
     Ok(mapping)
 }
 
@@ -77,21 +77,25 @@ fn give_gpus<'a>(
     let allocation = &plan.allocation;
     let choice = choose(plan, task, mapping)?;
     let placed = choice.placed.is_some();
-    let naming = Naming::new(plan, vendor, task, &choice, &mut mapping.warnings)?;
-    let is_certain = !task.is_narrowed && select(plan, &task.env, &naming, placed, mapping)?;
+    let numbering = Numbering::new(plan, vendor, task, &choice, &mut mapping.warnings)?;
+    let is_certain = !task.is_narrowed && select(plan, &task.env, &numbering, placed, mapping)?;
 
-    let seen = naming.gpus();
-    mapping.ordinals = naming.devices.iter().map(|device| device.ordinal).collect();
+    let seen = numbering.gpus();
+    mapping.ordinals = numbering
+        .devices
+        .iter()
+        .map(|device| device.ordinal)
+        .collect();
     mapping.gpus = seen.iter().map(|position| allocation[*position]).collect();
     if is_certain {
         export_identities(plan, &seen, mapping);
     }
-    if plan.words.cpus && plan.mode.places() {
+    if plan.request.cpus && plan.mode.places() {
         cpus::give_cpus(plan, task, placed, mapping);
     }
-    let own = own_gpus::export(plan, task, &choice, &naming, mapping);
+    let own = own_gpus::export(plan, task, &choice, &numbering, mapping);
     nic::export(plan, task, &own, mapping);
-    mps::export(plan, task, &choice, &naming, mapping);
+    mps::export(plan, task, &choice, &numbering, mapping);
 
     if !plan.step.has_indices() {
         return Ok(());
@@ -102,15 +106,15 @@ fn give_gpus<'a>(
             .changes
             .push(Change::set("SLURM_STEP_GPUS", ascending));
     }
-    let given = choice
-        .given
+    let bound = choice
+        .bound
         .iter()
         .map(|position| allocation[*position].index);
     let record = Record::new(
-        plan.words,
+        plan.request,
         plan.step.gpus.clone(),
         task,
-        given.collect(),
+        bound.collect(),
         mapping.indices(),
     );
     mapping.changes.push(Change::set(Record::VARIABLE, record));

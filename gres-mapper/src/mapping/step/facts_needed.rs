@@ -5,7 +5,7 @@ use crate::slurm::Binding;
 
 /// What to read, besides the node's GPUs and Slurm's list of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Wanted {
+pub struct FactsNeeded {
     /// NUMA domains and PCI bridges.
     pub topology: bool,
     /// Network cards.
@@ -16,15 +16,15 @@ pub struct Wanted {
     pub all_cores: bool,
 }
 
-impl Wanted {
+impl FactsNeeded {
     /// For a step with this binding.
-    pub fn new(words: Request, binding: Binding) -> Self {
+    pub fn new(request: Request, binding: Binding) -> Self {
         Self {
             // Slurm gets `closest` wrong where it does not confine tasks.
-            topology: words.needs_topology() || binding == Binding::Closest,
-            ports: words.nic,
-            cpus: words.verbose || words.cpus || words.mps,
-            all_cores: words.verbose,
+            topology: request.needs_topology() || binding == Binding::Closest,
+            ports: request.nic,
+            cpus: request.verbose || request.cpus || request.mps,
+            all_cores: request.verbose,
         }
     }
 }

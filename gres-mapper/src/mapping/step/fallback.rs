@@ -10,12 +10,12 @@ use crate::text::listed;
 use crate::{Change, GresIndex, Mode, Node, Request, Selector, Step, StepKind, Task, Vendor};
 
 /// The step's own list, shared out by rank if the `mode` in force says so, and the variables of `torch`.
-pub(crate) fn mapping(words: Request, mode: Mode, step: &Step, task: &Task) -> Mapping<'static> {
-    let Ok(mut mapping) = with_common_parts(words, step, task, |task, mapping| {
-        share_out_list(words, mode, step, task, mapping);
+pub(crate) fn mapping(request: Request, mode: Mode, step: &Step, task: &Task) -> Mapping<'static> {
+    let Ok(mut mapping) = with_common_parts(request, step, task, |task, mapping| {
+        distribute_list(request, mode, step, task, mapping);
         Ok::<(), Infallible>(())
     });
-    if mapping.own.is_none() && !words.torch && step.gpus.is_empty() {
+    if mapping.own.is_none() && !request.torch && step.gpus.is_empty() {
         // An earlier mapping of this very task stays whole.
         mapping.changes = restore::leftovers(&task.env);
     }
@@ -40,7 +40,7 @@ pub(crate) fn has_list_to_share(step: &Step, devices: &Node) -> bool {
         .is_some_and(|vendor| vendor != Vendor::Intel && vendor.variables().iter().any(has_list))
 }
 
-fn share_out_list(words: Request, mode: Mode, step: &Step, task: &Task, mapping: &mut Mapping) {
+fn distribute_list(request: Request, mode: Mode, step: &Step, task: &Task, mapping: &mut Mapping) {
     let is_bound = Binding::of_task(&task.env) != Binding::None;
     if step.gpus.is_empty() || (is_bound && !step.is_lifted) {
         // Slurm's own variables stay.
@@ -57,7 +57,7 @@ fn share_out_list(words: Request, mode: Mode, step: &Step, task: &Task, mapping:
     let mut share: Vec<usize> = (0..count).collect();
     let mut own = task.rank * step.gpus_per_task.unwrap_or(1) % count;
     if sees_only_its_own && step.driver.is_some() {
-        share = own_share(words, step, task).unwrap_or(share);
+        share = own_share(request, step, task).unwrap_or(share);
         own = 0;
     }
     mapping.own = (step.kind != StepKind::Launcher).then_some(own);
@@ -90,7 +90,7 @@ fn entries<'a>(step: &'a Step, name: &str) -> Option<Vec<&'a str>> {
 }
 
 /// Which entries of the step's list are the task's own. A launcher and a spare task have none.
-fn own_share(words: Request, step: &Step, task: &Task) -> Option<Vec<usize>> {
+fn own_share(request: Request, step: &Step, task: &Task) -> Option<Vec<usize>> {
     let count = step.gpus.len();
     if Binding::of_task(&task.env).names_gpus() {
         if let Some(named) =
@@ -99,8 +99,8 @@ fn own_share(words: Request, step: &Step, task: &Task) -> Option<Vec<usize>> {
             return Some(named);
         }
     }
-    let working = words.working_ranks(step.tasks, count);
-    if step.keeps_all() || !working.contains(&task.rank) {
+    let working = request.working_ranks(step.tasks, count);
+    if step.keeps_all_gpus() || !working.contains(&task.rank) {
         return None;
     }
     let rank = task.rank - working.start;

@@ -1,12 +1,12 @@
 //! The `hint` line of an audit: how many tasks the flag could help. Unlike the default's test, it reads the node.
 
-use super::facts_needed::Wanted;
+use super::facts_needed::FactsNeeded;
 use super::local_step::NodeSource;
 use crate::mapping::plan::Plan;
 use crate::model::tally::Tally;
 use crate::placement::Nearness;
 use crate::slurm::log::{Entry, Hint};
-use crate::slurm::{Binding, Said, adopt_slurm_names};
+use crate::slurm::{Binding, StepFacts, adopt_slurm_names};
 use crate::{Error, Node, Request, Step, Task};
 
 /// The counters of the tally.
@@ -24,15 +24,15 @@ pub struct HintCounter {
 
 impl HintCounter {
     /// In `user_init`. `None` for a step without GPUs, or whose tasks have no peers on the node.
-    pub fn begin(said: &Said, source: &impl NodeSource) -> Result<Option<Self>, Error> {
-        let mut step = said.step();
-        step.gpus = said.gpus()?;
-        if step.gpus.is_empty() || step.keeps_all() {
+    pub fn begin(facts: &StepFacts, source: &impl NodeSource) -> Result<Option<Self>, Error> {
+        let mut step = facts.step();
+        step.gpus = facts.gpus()?;
+        if step.gpus.is_empty() || step.keeps_all_gpus() {
             return Ok(None);
         }
-        let mut wanted = Wanted::new(Request::default(), Binding::None);
-        wanted.topology = true;
-        let mut node = source.read_node(&step, wanted)?;
+        let mut needed = FactsNeeded::new(Request::default(), Binding::None);
+        needed.topology = true;
+        let mut node = source.read_node(&step, needed)?;
         adopt_slurm_names(&mut node, &step);
         let tally = Tally::new(step.tasks, COUNTERS, |count| source.share(count));
         Ok(tally.map(|tally| Self { step, node, tally }))

@@ -2,14 +2,14 @@
 //!
 //! The node decides before any task goes on, and each task then only applies its own row. So none waits for another.
 
-use super::facts_needed::Wanted;
+use super::facts_needed::FactsNeeded;
 use super::lift;
-use super::outcome::{Decision, Outcome, decide};
-use super::shared_results::Board;
+use super::outcome::{Decision, Outcome, decide_task};
+use super::shared_results::SharedResults;
 use crate::mapping::plan::{Plan, mode};
 use crate::slurm::log::Entry;
 use crate::slurm::{
-    Binding, Said, SaidOfCpus, Slurmstepd, adopt_slurm_names, drop_withheld_threads,
+    Binding, CpuFacts, Slurmstepd, StepFacts, adopt_slurm_names, drop_withheld_threads,
     not_in_container, step_files, verify_others_are_closed, verify_own_are_open,
 };
 use crate::{
@@ -18,10 +18,10 @@ use crate::{
 
 /// What the flag's path needs beyond [`Slurmstepd`]: the node's files, and the lift.
 pub trait NodeSource: Slurmstepd {
-    /// The node's GPUs and Slurm's list of them, with what else is `wanted`.
-    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error>;
+    /// The node's GPUs and Slurm's list of them, with what else is `needed`.
+    fn read_node(&self, step: &Step, needed: FactsNeeded) -> Result<Node, Error>;
     /// The CPUs of the step and its job. It adds to the node which of them share a core.
-    fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus;
+    fn read_cpus(&self, node: &mut Node, needed: FactsNeeded) -> CpuFacts;
     /// Whether Slurm finds this node's GPUs with NVML, and not only in `gres.conf`.
     fn uses_nvml(&self, node: &Node) -> bool;
     /// Keeps the step's own GPUs out of its tasks' device filters. False if that cannot be done.
@@ -30,7 +30,7 @@ pub trait NodeSource: Slurmstepd {
 
 /// A step on one node. The tasks inherit it through `fork`.
 pub struct LocalStep {
-    words: Request,
+    request: Request,
     /// The mode in force.
     mode: Mode,
     /// The step.
@@ -41,38 +41,38 @@ pub struct LocalStep {
     has_jobs_filter: bool,
     /// After a lift, the device files that no task may be able to open. They come from Slurm, not from `node`.
     denied_files: Vec<DeviceFile>,
-    board: Option<Board>,
+    shared: Option<SharedResults>,
 }
 
 impl LocalStep {
     /// For a step whose node cannot be read, for this reason.
-    pub fn unread(mut words: Request, said: &Said, error: Error) -> Self {
-        let mut step = said.step();
-        step.gpus = said.gpus().unwrap_or_default();
+    pub fn unread(mut request: Request, facts: &StepFacts, error: Error) -> Self {
+        let mut step = facts.step();
+        step.gpus = facts.gpus().unwrap_or_default();
         // MPICH's mpirun copies a batch script's variables to other nodes.
-        words.uuid &= step.kind != StepKind::Launcher;
+        request.uuid &= step.kind != StepKind::Launcher;
         Self {
-            words,
-            mode: mode::resolve_blindly(words, &step),
+            request,
+            mode: mode::resolve_without_node(request, &step),
             step,
             node: Err(error),
             has_jobs_filter: false,
             denied_files: Vec::new(),
-            board: None,
+            shared: None,
         }
     }
 
     /// In `user_init`, before any task is forked: reads the node, and settles the mode.
-    pub fn begin(words: Request, said: &Said, stepd: &impl NodeSource) -> Self {
-        let mut local = Self::unread(words, said, Error::new(ErrorKind::Internal, ""));
-        local.node = local.read(said, stepd);
-        local.board = Board::new(&local.step, |count| stepd.share(count));
+    pub fn begin(request: Request, facts: &StepFacts, stepd: &impl NodeSource) -> Self {
+        let mut local = Self::unread(request, facts, Error::new(ErrorKind::Internal, ""));
+        local.node = local.read(facts, stepd);
+        local.shared = SharedResults::new(&local.step, |count| stepd.share(count));
         local
     }
 
     /// Next in `user_init`: lifts the binding, if that is needed and can be finished.
     pub fn lift_binding(&mut self, stepd: &impl NodeSource) {
-        if !lift::is_needed(self.words, self.mode, &self.step) {
+        if !lift::is_needed(self.request, self.mode, &self.step) {
             return;
         }
         let (Some(devices), Some(allowed)) = (stepd.device_list(), stepd.last_allowed()) else {
@@ -96,11 +96,11 @@ impl LocalStep {
         files
     }
 
-    fn read(&mut self, said: &Said, stepd: &impl NodeSource) -> Result<Node, Error> {
+    fn read(&mut self, facts: &StepFacts, stepd: &impl NodeSource) -> Result<Node, Error> {
         let step = &mut self.step;
-        step.gpus = said.gpus()?;
-        let wanted = Wanted::new(self.words, Binding::of_step(step));
-        let mut node = stepd.read_node(step, wanted)?;
+        step.gpus = facts.gpus()?;
+        let needed = FactsNeeded::new(self.request, Binding::of_step(step));
+        let mut node = stepd.read_node(step, needed)?;
         adopt_slurm_names(&mut node, step);
         if step.sharing != Some(false) && node.gres.iter().any(Gres::is_instance) {
             step.has_detected_mig = stepd.uses_nvml(&node);
@@ -109,13 +109,13 @@ impl LocalStep {
         verify_own_are_open(step, &node, &open)?;
         self.has_jobs_filter =
             stepd.last_allowed().is_some_and(|gpus| gpus.is_empty()) && !step.gpus.is_empty();
-        if wanted.cpus {
-            let mut cpus = stepd.read_cpus(&mut node, wanted);
+        if needed.cpus {
+            let mut cpus = stepd.read_cpus(&mut node, needed);
             // Under cgroup v2, this process is in the job's cgroup and not in the step's.
             cpus.job_has_more_gpus |= verify_others_are_closed(step, &node, &open).is_err();
             cpus.describe(step, &node);
         }
-        self.mode = Plan::unplaced(&node, step, self.words)?.mode;
+        self.mode = Plan::unplaced(&node, step, self.request)?.mode;
         Ok(node)
     }
 
@@ -126,7 +126,7 @@ impl LocalStep {
         cpus: impl FnOnce() -> Option<CpuSet>,
         stepd: &impl NodeSource,
     ) {
-        let (Ok(node), Some(board)) = (&self.node, &self.board) else {
+        let (Ok(node), Some(shared)) = (&self.node, &self.shared) else {
             return;
         };
         let step = &mut self.step;
@@ -142,20 +142,20 @@ impl LocalStep {
             return;
         }
         drop_withheld_threads(step, node);
-        match Plan::unplaced(node, step, self.words) {
-            Ok(plan) if plan.places() => board.write_placement(&plan.place()),
+        match Plan::unplaced(node, step, self.request) {
+            Ok(plan) if plan.places() => shared.write_placement(&plan.place()),
             _ => {}
         }
     }
 
     /// In `task_init`: what becomes of one task.
     pub fn start_task(&self, task: &Task) -> Decision {
-        self.decide(self.plan_for(task), task)
+        self.finish(self.plan_for(task), task)
     }
 
     /// The same after something else has gone wrong in that task.
     pub fn give_up(&self, task: &Task, error: Error) -> Decision {
-        self.decide(Err(error), task)
+        self.finish(Err(error), task)
     }
 
     /// Whether its tasks would all use one GPU if they were left Slurm's variables.
@@ -165,9 +165,9 @@ impl LocalStep {
 
     /// True for only one of the tasks that have something to say on `topic`.
     pub fn is_first(&self, task: &Task, topic: &str) -> bool {
-        self.board
+        self.shared
             .as_ref()
-            .map_or(task.rank == 0, |board| board.is_first(topic))
+            .map_or(task.rank == 0, |shared| shared.is_first(topic))
     }
 
     /// Checks the task against its step. Under cgroup v2, no earlier hook is inside the step's device filter.
@@ -181,20 +181,20 @@ impl LocalStep {
         if !self.has_jobs_filter {
             verify_others_are_closed(&self.step, node, &task.open)?;
         }
-        let mut plan = Plan::unplaced(node, &self.step, self.words)?;
+        let mut plan = Plan::unplaced(node, &self.step, self.request)?;
         if plan.places() {
             let cause =
                 "the tasks' CPUs could not be read, so nothing was placed; use --gpu-remap=repair";
-            let placement = self.board.as_ref().and_then(Board::read_placement);
+            let placement = self.shared.as_ref().and_then(SharedResults::read_placement);
             plan.placement = Some(placement.ok_or(Error::new(ErrorKind::Ambiguous, cause))?);
         }
         Ok(plan)
     }
 
-    fn decide(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
+    fn finish(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
         let plan = lift::verify_denied(&self.denied_files, task).and(plan);
         let plan = plan.as_ref().map_err(Clone::clone);
-        let mut decision = decide(self.words, self.mode, &self.step, plan, task);
+        let mut decision = decide_task(self.request, self.mode, &self.step, plan, task);
         if let Outcome::Start(start) = &mut decision.outcome {
             start
                 .warnings

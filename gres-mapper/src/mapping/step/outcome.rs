@@ -41,8 +41,8 @@ pub struct Start {
 }
 
 /// Maps the task by the `plan`. Failing that, it gets what the `mode` in force can give without one.
-pub(crate) fn decide(
-    words: Request,
+pub(crate) fn decide_task(
+    request: Request,
     mode: Mode,
     step: &Step,
     plan: Result<&Plan, Error>,
@@ -50,32 +50,32 @@ pub(crate) fn decide(
 ) -> Decision {
     let error = match plan.and_then(|plan| Ok((plan, plan.map(task)?))) {
         Ok((plan, mut mapping)) => {
-            let report = words.verbose.then(|| report(plan, task, &mut mapping));
+            let report = request.verbose.then(|| report(plan, task, &mut mapping));
             return Decision {
-                outcome: outcome(words, mapping, report),
+                outcome: outcome(request, mapping, report),
                 log: Vec::new(),
             };
         }
         Err(error) => error,
     };
-    if words.strict || error.kind() == ErrorKind::ForeignGpu {
+    if request.strict || error.kind() == ErrorKind::ForeignGpu {
         return Decision {
             outcome: Outcome::Fail(error.to_string()),
             log: vec![Entry::Unmapped(error)],
         };
     }
-    let mut mapping = fallback::mapping(words, mode, step, task);
+    let mut mapping = fallback::mapping(request, mode, step, task);
     mapping
         .warnings
         .insert(0, format!("GPUs were not remapped: {error}"));
     Decision {
-        outcome: outcome(words, mapping, None),
+        outcome: outcome(request, mapping, None),
         log: vec![Entry::Unmapped(error)],
     }
 }
 
-fn outcome(words: Request, mapping: Mapping, report: Option<String>) -> Outcome {
-    if words.strict && !mapping.warnings.is_empty() {
+fn outcome(request: Request, mapping: Mapping, report: Option<String>) -> Outcome {
+    if request.strict && !mapping.warnings.is_empty() {
         return Outcome::Fail(format!("strict: {}", mapping.warnings.join("; ")));
     }
     Outcome::Start(Start {

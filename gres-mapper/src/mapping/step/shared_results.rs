@@ -15,8 +15,8 @@ const COUNTERS: usize = 1;
 const TOPICS: usize = 32;
 
 /// What a node's tasks share.
-pub(crate) struct Board {
-    words: SharedMemory,
+pub(crate) struct SharedResults {
+    memory: SharedMemory,
     tasks: usize,
     /// A hash of each topic that a task has spoken on.
     topics: Range<usize>,
@@ -26,7 +26,7 @@ pub(crate) struct Board {
     assignments: Range<usize>,
 }
 
-impl Board {
+impl SharedResults {
     /// `share` gives so many words. Pages that are never written cost nothing.
     pub fn new(step: &Step, share: impl FnOnce(usize) -> Option<SharedMemory>) -> Option<Self> {
         let after = |before: &Range<usize>, count: usize| before.end..before.end + count;
@@ -34,7 +34,7 @@ impl Board {
         let masks = after(&topics, step.tasks * 2 * step.allocated_cpus.mask().len());
         let assignments = after(&masks, 2 * step.tasks * step.gpus.len());
         Some(Self {
-            words: share(assignments.end)?,
+            memory: share(assignments.end)?,
             tasks: step.tasks,
             topics,
             masks,
@@ -43,7 +43,7 @@ impl Board {
     }
 
     fn part(&self, range: &Range<usize>) -> &[AtomicU32] {
-        &(*self.words).as_ref()[range.clone()]
+        &(*self.memory).as_ref()[range.clone()]
     }
 
     fn assignment_count(&self) -> &AtomicU32 {
@@ -56,8 +56,8 @@ impl Board {
     }
 
     pub fn write_placement(&self, Placement { assignments, cpus }: &Placement) {
-        for (words, cpus) in self.task_masks().zip(cpus) {
-            for (halves, word) in words.chunks(2).zip(cpus.mask()) {
+        for (memory, cpus) in self.task_masks().zip(cpus) {
+            for (halves, word) in memory.chunks(2).zip(cpus.mask()) {
                 halves[0].store(*word as u32, SeqCst);
                 halves[1].store((*word >> 32) as u32, SeqCst);
             }
@@ -80,9 +80,9 @@ impl Board {
             u64::from(halves[0].load(SeqCst)) | (u64::from(halves[1].load(SeqCst)) << 32)
         };
         let mut buffer = Vec::new();
-        let mask = |words: &[AtomicU32]| {
+        let mask = |memory: &[AtomicU32]| {
             buffer.clear();
-            buffer.extend(words.chunks(2).map(word));
+            buffer.extend(memory.chunks(2).map(word));
             CpuSet::from_mask(&buffer)
         };
         (count > 0).then(|| Placement {

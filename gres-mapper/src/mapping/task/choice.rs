@@ -5,7 +5,7 @@ use crate::placement::GpuPosition;
 
 pub(crate) struct Choice {
     /// What Slurm meant the task to have; empty if that cannot be told.
-    pub given: Vec<GpuPosition>,
+    pub bound: Vec<GpuPosition>,
     /// What it is to see. Only a placement fixes the order.
     pub visible: Vec<GpuPosition>,
     /// The mode that it was placed in, if it was.
@@ -13,10 +13,10 @@ pub(crate) struct Choice {
 }
 
 impl Choice {
-    pub fn unplaced(given: Vec<GpuPosition>) -> Self {
+    pub fn unplaced(bound: Vec<GpuPosition>) -> Self {
         Self {
-            visible: given.clone(),
-            given,
+            visible: bound.clone(),
+            bound,
             placed: None,
         }
     }

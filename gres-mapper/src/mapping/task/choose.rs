@@ -1,6 +1,6 @@
 //! Which of the step's GPUs one task sees: those that Slurm meant, unless the tasks are placed.
 
-use super::bound_gpus::given_by_slurm;
+use super::bound_gpus::bound_by_slurm;
 use super::choice::Choice;
 use super::mapping::Mapping;
 use super::placed_gpus;
@@ -12,7 +12,7 @@ pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
     if task.is_narrowed {
         let chosen = plan
             .allocation
-            .positions_of(task.given.as_deref().unwrap_or_default());
+            .positions_of(task.bound.as_deref().unwrap_or_default());
         return Ok(Choice::unplaced(chosen.unwrap_or_default()));
     }
     let binding = Binding::of_task(&task.env);
@@ -25,36 +25,37 @@ pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
             reachable.len()
         )));
     }
-    let given = if is_confined {
+    let bound = if is_confined {
         Ok(reachable)
     } else {
-        given_by_slurm(plan, task, binding, &mut mapping.warnings)
+        bound_by_slurm(plan, task, binding, &mut mapping.warnings)
     };
 
-    if let Some(selector) = plan.users_choice {
-        if matches!(plan.words.mode, Mode::ByRank | Mode::PerTask) && !plan.step.keeps_all() {
+    if let Some(selector) = plan.user_selection {
+        if matches!(plan.request.mode, Mode::ByRank | Mode::PerTask) && !plan.step.keeps_all_gpus()
+        {
             let name = selector.name();
-            let remark = format!(
+            let note = format!(
                 "the tasks are not placed, since {name} chooses among their GPUs; unset it"
             );
-            mapping.remarks.push(remark);
+            mapping.notes.push(note);
         }
     }
-    let fits = |given| placed_gpus::fits_slurms(plan, task, given, &mut mapping.warnings);
-    let is_placed = given.as_deref().map_or(true, fits)
+    let fits = |bound| placed_gpus::fits_slurms(plan, task, bound, &mut mapping.warnings);
+    let is_placed = bound.as_deref().map_or(true, fits)
         && placed_gpus::is_placed(plan, binding, is_confined, &mut mapping.warnings);
     mapping.warnings.extend(shortfall(plan, binding, is_placed));
     match &plan.placement {
         Some(placement) if is_placed => {
             let mut choice = placed_gpus::choice(plan, placement, task, &mut mapping.warnings);
-            choice.given = given.unwrap_or_default();
+            choice.bound = bound.unwrap_or_default();
             Ok(choice)
         }
         // A step's only task on a node may be a launcher.
         None if plan.step.is_lifted && !binding.names_gpus() => {
             Ok(Choice::unplaced(plan.allocation.positions()))
         }
-        _ => given.map(Choice::unplaced),
+        _ => bound.map(Choice::unplaced),
     }
 }
 

@@ -5,7 +5,7 @@ use crate::placement::GpuPosition;
 
 /// One device of the task's runtime: a GPU, a MIG instance, or a tile of an Intel card.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Device {
+pub(crate) struct NumberedDevice {
     pub ordinal: Ordinal,
     pub gpu: GpuPosition,
     /// One tile of the card with that ordinal, where Level Zero counts cards.

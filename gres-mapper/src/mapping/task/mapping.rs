@@ -11,7 +11,7 @@ pub struct Mapping<'a> {
     pub(crate) own: Option<usize>,
     pub(crate) changes: Vec<Change>,
     /// Changes that a later step inherits too. They end up among the others.
-    pub(crate) lasting: Vec<Change>,
+    pub(crate) inherited_changes: Vec<Change>,
     /// For the plugin and the command, which also move its memory.
     #[doc(hidden)]
     pub affinity: Option<Affinity>,
@@ -20,7 +20,7 @@ pub struct Mapping<'a> {
     pub(crate) own_gpus: Vec<&'a Gpu>,
     pub(crate) warnings: Vec<String>,
     /// Warnings that `strict` lets pass, since the mapping has done what it can.
-    pub(crate) remarks: Vec<String>,
+    pub(crate) notes: Vec<String>,
 }
 
 impl Mapping<'_> {
@@ -51,10 +51,7 @@ impl Mapping<'_> {
 
     /// What the request asked for and the mapping does not give, each with a remedy.
     pub fn warnings(&self) -> impl Iterator<Item = &str> {
-        self.warnings
-            .iter()
-            .chain(&self.remarks)
-            .map(String::as_str)
+        self.warnings.iter().chain(&self.notes).map(String::as_str)
     }
 }
 
@@ -80,7 +77,7 @@ pub struct MemoryBinding {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MpsDaemon {
     /// Its `CUDA_MPS_PIPE_DIRECTORY`.
-    pub folder: String,
+    pub directory: String,
     /// The UUID of its GPU.
     pub gpu: String,
     /// All that its clients may run on.

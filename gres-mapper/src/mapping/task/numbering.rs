@@ -1,7 +1,7 @@
 //! What a task's runtime calls the GPUs that were chosen for it.
 
 use super::choice::Choice;
-use super::device::Device;
+use super::device::NumberedDevice;
 use super::tiles::own_tiles;
 use super::uuids::uuids_to_select_by;
 use crate::mapping::plan::Plan;
@@ -11,10 +11,10 @@ use crate::slurm::Binding;
 use crate::text::listed;
 use crate::{Environment, Error, Gpu, Mode, Ordinal, StepKind, Task, Vendor};
 
-pub(crate) struct Naming {
+pub(crate) struct Numbering {
     pub vendor: Vendor,
     /// The devices that the task sees, in order.
-    pub devices: Vec<Device>,
+    pub devices: Vec<NumberedDevice>,
     /// Their UUIDs, where Slurm or the user wants them selected so.
     pub uuids: Option<String>,
     /// Whether they are all that it can open, so that it would be right with no variable at all.
@@ -25,7 +25,7 @@ pub(crate) struct Naming {
     pub reaches_all: bool,
 }
 
-impl Naming {
+impl Numbering {
     pub fn new(
         plan: &Plan,
         vendor: Vendor,
@@ -66,7 +66,7 @@ impl Naming {
 
     /// The value of the variable that selects the devices.
     pub fn list(&self) -> String {
-        let name = |device: &Device| match device.tile {
+        let name = |device: &NumberedDevice| match device.tile {
             Some(tile) => format!("{}.{tile}", device.ordinal),
             None => device.ordinal.to_string(),
         };
@@ -82,7 +82,7 @@ impl Naming {
 }
 
 /// Whether the devices are all that the task can open, in the order that it would find them in.
-fn sees_all(plan: &Plan, task: &Task, present: &[&Gpu], devices: &[Device]) -> bool {
+fn sees_all(plan: &Plan, task: &Task, present: &[&Gpu], devices: &[NumberedDevice]) -> bool {
     if plan.allocation.has_mig_instances() {
         let reachable = plan
             .node
@@ -104,7 +104,7 @@ fn ordered_devices(
     vendor: Vendor,
     present: &[&Gpu],
     choice: &Choice,
-) -> Vec<Device> {
+) -> Vec<NumberedDevice> {
     let allocation = &plan.allocation;
     let mut visible = choice.visible.clone();
     let mut keeps_order =
@@ -126,11 +126,15 @@ fn ordered_devices(
 }
 
 /// Gives the `visible` GPUs their ordinals among the `present` ones, which the task can open.
-pub(crate) fn number(plan: &Plan, present: &[&Gpu], visible: &[GpuPosition]) -> Vec<Device> {
+pub(crate) fn number(
+    plan: &Plan,
+    present: &[&Gpu],
+    visible: &[GpuPosition],
+) -> Vec<NumberedDevice> {
     let mut devices = Vec::with_capacity(visible.len());
     for &position in visible {
         let allocated = plan.allocation[position];
-        let device = |ordinal: u32| Device {
+        let device = |ordinal: u32| NumberedDevice {
             ordinal: Ordinal(ordinal),
             gpu: position,
             tile: None,

@@ -2,7 +2,7 @@
 
 use super::choice::Choice;
 use super::mapping::Mapping;
-use super::numbering::Naming;
+use super::numbering::Numbering;
 use crate::mapping::plan::Plan;
 use crate::mapping::restore::Record;
 use crate::placement::GpuPosition;
@@ -14,20 +14,20 @@ pub(crate) fn export<'a>(
     plan: &Plan<'a>,
     task: &Task,
     choice: &Choice,
-    naming: &Naming,
+    numbering: &Numbering,
     mapping: &mut Mapping<'a>,
 ) -> OwnGpus {
-    let own = own_gpus(plan, task.rank, choice, &naming.gpus());
+    let own = own_gpus(plan, task.rank, choice, &numbering.gpus());
     if own.positions.is_empty() {
         return own;
     }
     // What a launcher exports, all its workers would inherit.
     if plan.step.kind != StepKind::Launcher {
-        let mut devices = naming.devices.iter();
+        let mut devices = numbering.devices.iter();
         mapping.own = devices.position(|device| device.gpu == own.positions[0]);
-        if plan.users_choice.is_some() {
+        if plan.user_selection.is_some() {
             let chosen = task.env.with(&mapping.changes);
-            let count = View::new(plan.node, naming.vendor, &task.open, &chosen)
+            let count = View::new(plan.node, numbering.vendor, &task.open, &chosen)
                 .devices
                 .len();
             mapping.own = task.rank.checked_rem(count);
@@ -57,7 +57,7 @@ fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> 
             turn: placement.sharing(rank).turn,
         };
     }
-    if seen.len() == plan.allocation.total && !plan.step.keeps_all() {
+    if seen.len() == plan.allocation.total && !plan.step.keeps_all_gpus() {
         // Where all tasks see the whole step, programs pick by local rank.
         OwnGpus {
             positions: vec![seen[rank % seen.len()]],
@@ -73,7 +73,7 @@ fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> 
 }
 
 fn export_device(plan: &Plan, mapping: &mut Mapping) {
-    if plan.words.mode.places() {
+    if plan.request.mode.places() {
         let device = mapping.own.map(|device| device.to_string());
         mapping
             .changes

@@ -10,12 +10,12 @@ use crate::runtime::runtime_devices;
 use crate::slurm::Binding;
 use crate::{Mode, Task};
 
-/// Whether the placement read `map_gpu` or `mask_gpu` as Slurm did, which has `given` the task these GPUs.
+/// Whether the placement read `map_gpu` or `mask_gpu` as Slurm did, which has `bound` the task these GPUs.
 /// Without `ConstrainDevices` the list counts the node's GPUs, but the step's under a sharing that only `srun` knows of.
 pub(crate) fn fits_slurms(
     plan: &Plan,
     task: &Task,
-    given: &[GpuPosition],
+    bound: &[GpuPosition],
     warnings: &mut Vec<String>,
 ) -> bool {
     let is_in_doubt = !plan.node.constrained
@@ -25,8 +25,8 @@ pub(crate) fn fits_slurms(
         return true;
     };
     let named: BTreeSet<_> = placement.share(task.rank).collect();
-    let fits = named == given.iter().copied().collect();
-    if !fits && plan.words.mode != Mode::Auto {
+    let fits = named == bound.iter().copied().collect();
+    if !fits && plan.request.mode != Mode::Auto {
         warnings.push(format!(
             "{} does not place the tasks, since Slurm has read the binding's list in another way, so Slurm's choice \
              of GPUs stays; drop allow-task-sharing, which is not needed without ConstrainDevices",
@@ -63,7 +63,9 @@ pub(crate) fn is_placed(
         format!("Slurm has confined tasks to some of the step's {total} GPUs")
     } else if binding == Binding::Shared && total > 1 && !step.is_lifted {
         "it cannot see how many shards lie on each GPU".to_owned()
-    } else if !is_as_planned && total > 1 && (binding.names_gpus() || plan.words.mode == Mode::Auto)
+    } else if !is_as_planned
+        && total > 1
+        && (binding.names_gpus() || plan.request.mode == Mode::Auto)
     {
         "the node was not told of the step's binding".to_owned()
     } else {
@@ -72,7 +74,7 @@ pub(crate) fn is_placed(
     // `auto` is `repair` here, and `per-task` has all that it promises but the nearness.
     let has_its_own = matches!(binding, Binding::PerTask(each) if each * step.tasks <= total);
     let is_good_enough = plan.mode == Mode::PerTask && !plan.node.constrained && has_its_own;
-    if plan.words.mode != Mode::Auto && !is_good_enough {
+    if plan.request.mode != Mode::Auto && !is_good_enough {
         let remedy = match binding {
             Binding::Shared => "--tres-bind=gres/shard:none",
             _ => "--gpu-bind=none",
@@ -94,7 +96,7 @@ pub(crate) fn choice(
     warnings: &mut Vec<String>,
 ) -> Choice {
     let mut choice = Choice {
-        given: Vec::new(),
+        bound: Vec::new(),
         visible: placement.share(task.rank).collect(),
         placed: Some(Mode::PerTask),
     };
@@ -117,7 +119,7 @@ pub(crate) fn choice(
             ));
             return choice;
         }
-        if plan.words.mode != Mode::Auto {
+        if plan.request.mode != Mode::Auto {
             warnings.push(format!("{warning}; {}", obstacle.remedy));
         }
     }

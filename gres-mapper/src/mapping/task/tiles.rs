@@ -1,6 +1,6 @@
 //! The tiles of Intel's cards, under `per-task`.
 
-use super::device::Device;
+use super::device::NumberedDevice;
 use crate::Environment;
 use crate::mapping::plan::Plan;
 use crate::placement::Sharing;
@@ -10,9 +10,9 @@ use crate::runtime::counts_whole_cards;
 pub(crate) fn own_tiles(
     plan: &Plan,
     env: &Environment,
-    card: Vec<Device>,
+    card: Vec<NumberedDevice>,
     sharing: &Sharing,
-) -> Vec<Device> {
+) -> Vec<NumberedDevice> {
     if sharing.tasks <= 1 {
         return card;
     }
@@ -20,7 +20,7 @@ pub(crate) fn own_tiles(
         [whole] if counts_whole_cards(env) => {
             let count = plan.allocation[whole.gpu].gpu.map_or(1, |gpu| gpu.tiles);
             (0..count)
-                .map(|tile| Device {
+                .map(|tile| NumberedDevice {
                     tile: Some(tile),
                     ..whole
                 })

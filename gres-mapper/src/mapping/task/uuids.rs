@@ -1,6 +1,6 @@
 //! Names GPUs by UUID, where Slurm does or the word `uuid` asks for it.
 
-use super::device::Device;
+use super::device::NumberedDevice;
 use crate::mapping::plan::Plan;
 use crate::{Error, ErrorKind, List, Vendor};
 
@@ -9,18 +9,19 @@ use crate::{Error, ErrorKind, List, Vendor};
 pub(crate) fn uuids_to_select_by(
     plan: &Plan,
     vendor: Vendor,
-    devices: &[Device],
+    devices: &[NumberedDevice],
     keeps_cudas_order: bool,
     warnings: &mut Vec<String>,
 ) -> Result<Option<String>, Error> {
-    let slurms_uuid = |device: &Device| plan.allocation[device.gpu].gres.uuid.as_deref();
+    let slurms_uuid = |device: &NumberedDevice| plan.allocation[device.gpu].gres.uuid.as_deref();
     let slurm_names = devices.iter().any(|device| slurms_uuid(device).is_some());
-    if !slurm_names && !plan.words.uuid {
+    if !slurm_names && !plan.request.uuid {
         return Ok(None);
     }
     if slurm_names && !plan.node.constrained {
-        let name =
-            |device: &Device| slurms_uuid(device).map_or(device.ordinal.to_string(), str::to_owned);
+        let name = |device: &NumberedDevice| {
+            slurms_uuid(device).map_or(device.ordinal.to_string(), str::to_owned)
+        };
         return Ok(Some(
             devices.iter().map(name).collect::<List<_>>().to_string(),
         ));

@@ -1,7 +1,7 @@
 //! The variables that make a task's runtime select its devices, and those that must be left alone.
 
 use super::mapping::Mapping;
-use super::numbering::Naming;
+use super::numbering::Numbering;
 use crate::mapping::plan::Plan;
 use crate::slurm::is_slurms;
 use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Selector, StepKind, Vendor};
@@ -11,29 +11,33 @@ use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Selector, Step
 pub(crate) fn select(
     plan: &Plan,
     env: &Environment,
-    naming: &Naming,
+    numbering: &Numbering,
     placed: bool,
     mapping: &mut Mapping,
 ) -> Result<bool, Error> {
-    let vendor = naming.vendor;
-    let selector = selecting_variable(plan, env, naming);
-    let mut order_is_known = naming.order_is_known(env);
-    match device_order(plan, env, naming, selector, placed) {
+    let vendor = numbering.vendor;
+    let selector = selecting_variable(plan, env, numbering);
+    let mut order_is_known = numbering.order_is_known(env);
+    match device_order(plan, env, numbering, selector, placed) {
         Order::Leave => {}
         // Scripts often export this very value, so it is not taken back.
-        Order::Confirm => mapping.lasting.push(pci_order(env)?),
+        Order::Confirm => mapping.inherited_changes.push(pci_order(env)?),
         Order::Change => {
             mapping.changes.push(pci_order(env)?);
             order_is_known = true;
         }
         Order::LeaveWithSlurmsList => {
-            mapping.remarks.extend(doubt_about_display_gpu(plan));
+            mapping.notes.extend(doubt_about_display_gpu(plan));
             return Ok(false);
         }
     }
 
-    let ordinals: List<Ordinal> = naming.devices.iter().map(|device| device.ordinal).collect();
-    let uuids: Option<List<&str>> = naming
+    let ordinals: List<Ordinal> = numbering
+        .devices
+        .iter()
+        .map(|device| device.ordinal)
+        .collect();
+    let uuids: Option<List<&str>> = numbering
         .gpus()
         .into_iter()
         .map(|gpu| plan.allocation.uuid(gpu))
@@ -42,7 +46,7 @@ pub(crate) fn select(
         if Some(other) == selector {
             mapping
                 .changes
-                .push(Change::set(other.name(), list(plan, naming)));
+                .push(Change::set(other.name(), list(plan, numbering)));
         } else if other != vendor.selector() && may_rewrite(plan, other, env) {
             mapping.changes.extend(vendor.beside(
                 other,
@@ -54,22 +58,22 @@ pub(crate) fn select(
         }
     }
     Ok(match selector {
-        _ if plan.users_choice.is_some() => false,
-        Some(_) => order_is_known || naming.uuids.is_some(),
-        None => order_is_known && naming.sees_all,
+        _ if plan.user_selection.is_some() => false,
+        Some(_) => order_is_known || numbering.uuids.is_some(),
+        None => order_is_known && numbering.sees_all,
     })
 }
 
 /// The value of the variable that selects the task's devices.
-fn list(plan: &Plan, naming: &Naming) -> String {
+fn list(plan: &Plan, numbering: &Numbering) -> String {
     // Where Slurm sets no list, a job script may export its own for its steps. A later `srun` must remove ours and keep
     // the script's, even if both name the same GPUs. So ours gets a leading zero, which changes no number.
     let is_added_to_script =
         plan.step.kind == StepKind::Launcher && !plan.node.selectors.contains(&Selector::Cuda);
-    if is_added_to_script && naming.vendor == Vendor::Nvidia && naming.uuids.is_none() {
-        return format!("0{}", naming.list());
+    if is_added_to_script && numbering.vendor == Vendor::Nvidia && numbering.uuids.is_none() {
+        return format!("0{}", numbering.list());
     }
-    naming.list()
+    numbering.list()
 }
 
 /// What becomes of `CUDA_DEVICE_ORDER`. CUDA puts the fastest model first. Fixing the order changes what `cuda:0` is,
@@ -88,34 +92,34 @@ enum Order {
 fn device_order(
     plan: &Plan,
     env: &Environment,
-    naming: &Naming,
+    numbering: &Numbering,
     selector: Option<Selector>,
     placed: bool,
 ) -> Order {
     let names_some_by_number =
-        selector.is_some() && naming.uuids.is_none() && (placed || !naming.sees_all);
-    if naming.vendor != Vendor::Nvidia || !plan.node.constrained || !names_some_by_number {
+        selector.is_some() && numbering.uuids.is_none() && (placed || !numbering.sees_all);
+    if numbering.vendor != Vendor::Nvidia || !plan.node.constrained || !names_some_by_number {
         Order::Leave
-    } else if naming.one_model && env.get("CUDA_DEVICE_ORDER").is_none() {
+    } else if numbering.one_model && env.get("CUDA_DEVICE_ORDER").is_none() {
         Order::Confirm
-    } else if naming.order_is_known(env) {
+    } else if numbering.order_is_known(env) {
         Order::Leave
-    } else if placed || !slurms_list_is_whole(plan, env, naming) {
+    } else if placed || !slurms_list_is_whole(plan, env, numbering) {
         Order::Change
     } else {
         Order::LeaveWithSlurmsList
     }
 }
 
-fn slurms_list_is_whole(plan: &Plan, env: &Environment, naming: &Naming) -> bool {
+fn slurms_list_is_whole(plan: &Plan, env: &Environment, numbering: &Numbering) -> bool {
     let entries = env
         .get(Selector::Cuda.name())
         .map(|list| list.split(',').count());
     // Where Slurm takes tasks to be confined and they are not, it tells them all the same.
-    let is_only_counted = naming.devices.len() < plan.allocation.total
-        && naming.reaches_all
+    let is_only_counted = numbering.devices.len() < plan.allocation.total
+        && numbering.reaches_all
         && plan.step.sharing != Some(true);
-    entries == Some(naming.devices.len()) && !is_only_counted
+    entries == Some(numbering.devices.len()) && !is_only_counted
 }
 
 fn pci_order(env: &Environment) -> Result<Change, Error> {
@@ -143,28 +147,28 @@ fn doubt_about_display_gpu(plan: &Plan) -> Option<String> {
 
 /// The variable to name the task's GPUs in. One that is not in use is added only where the task
 /// would be wrong without it.
-fn selecting_variable(plan: &Plan, env: &Environment, naming: &Naming) -> Option<Selector> {
-    let own = naming.vendor.selector();
-    let by_uuid = naming.uuids.is_some();
+fn selecting_variable(plan: &Plan, env: &Environment, numbering: &Numbering) -> Option<Selector> {
+    let own = numbering.vendor.selector();
+    let by_uuid = numbering.uuids.is_some();
     if may_rewrite(plan, own, env) {
         return Some(own);
     }
     // ROCm's own variable would outrank CUDA's, which HIP reads too.
-    if naming.vendor == Vendor::Amd
+    if numbering.vendor == Vendor::Amd
         && !by_uuid
         && is_slurms(Selector::Cuda, plan.node, plan.step, env)
     {
         return Some(Selector::Cuda);
     }
-    let may_add = plan.users_choice.is_none();
-    (may_add && (!naming.sees_all || by_uuid)).then_some(own)
+    let may_add = plan.user_selection.is_none();
+    (may_add && (!numbering.sees_all || by_uuid)).then_some(own)
 }
 
 /// Whether the variable is in use and ours to change.
 fn may_rewrite(plan: &Plan, selector: Selector, env: &Environment) -> bool {
     let is_set = env.get(selector.name()).is_some();
     if selector == Selector::Hip {
-        return is_set && plan.users_choice.is_none();
+        return is_set && plan.user_selection.is_none();
     }
-    plan.node.selectors.contains(&selector) || (is_set && plan.users_choice.is_none())
+    plan.node.selectors.contains(&selector) || (is_set && plan.user_selection.is_none())
 }

@@ -21,47 +21,47 @@ use crate::stepd::{job_env, log};
 static IS_APPLIED: AtomicBool = AtomicBool::new(false);
 
 /// Maps the task, or gives it what it can with a warning, or ends it.
-pub(crate) fn run(spank: &SpankHandle, config: &Config, words: Request) {
+pub(crate) fn run(spank: &SpankHandle, config: &Config, request: Request) {
     let guard = local_step();
     let Some(local) = guard.as_ref() else {
-        return without_step(spank, words);
+        return without_step(spank, request);
     };
-    let task = this_task(spank, words, local);
+    let task = this_task(spank, request, local);
     for argument in config.site.wrong.iter().map(ToString::to_string) {
         if local.is_first(&task, &argument) {
             say(&argument);
         }
     }
-    if let Err(error) = carry_out(spank, words, local, &task, local.start_task(&task)) {
-        fall_back(spank, words, local, error);
+    if let Err(error) = carry_out(spank, request, local, &task, local.start_task(&task)) {
+        fall_back(spank, request, local, error);
     }
 }
 
 /// After a panic in this hook.
-pub(crate) fn give_up(spank: &SpankHandle, words: Request) {
+pub(crate) fn give_up(spank: &SpankHandle, request: Request) {
     match local_step().as_ref() {
         // The fallback could give it a GPU that a peer has got from the placement.
         Some(_) if IS_APPLIED.load(SeqCst) => say(&internal_error().to_string()),
-        Some(local) => fall_back(spank, words, local, internal_error()),
-        None => without_step(spank, words),
+        Some(local) => fall_back(spank, request, local, internal_error()),
+        None => without_step(spank, request),
     }
 }
 
 /// Not even the step could be remembered, so nothing was lifted, and Slurm's variables stay.
-fn without_step(spank: &SpankHandle, words: Request) {
-    if words.strict {
+fn without_step(spank: &SpankHandle, request: Request) {
+    if request.strict {
         stop(spank, &internal_error().to_string());
     } else {
         say(&format!("GPUs were not remapped: {}", internal_error()));
     }
 }
 
-fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, error: Error) {
+fn fall_back(spank: &SpankHandle, request: Request, local: &LocalStep, error: Error) {
     let attempt = || {
-        let task = this_task(spank, words, local);
+        let task = this_task(spank, request, local);
         carry_out(
             spank,
-            words,
+            request,
             local,
             &task,
             local.give_up(&task, error.clone()),
@@ -74,7 +74,7 @@ fn fall_back(spank: &SpankHandle, words: Request, local: &LocalStep, error: Erro
     }
 }
 
-fn this_task(spank: &SpankHandle, words: Request, local: &LocalStep) -> Task {
+fn this_task(spank: &SpankHandle, request: Request, local: &LocalStep) -> Task {
     let probe = Probe::default();
     let mut open = local.files_to_test();
     open.retain(|file| probe.may_open(*file));
@@ -89,10 +89,10 @@ fn this_task(spank: &SpankHandle, words: Request, local: &LocalStep) -> Task {
     }
     task.env_file = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
     task.mps.reaches = mps::running_daemon(&task.env);
-    if words.mps {
+    if request.mps {
         let job = spank.job_id().unwrap_or_default();
         let step = spank.job_stepid().unwrap_or_default();
-        task.mps.folder_stem = mps::folder_stem(&task.env, &format!("{job}.{step}"));
+        task.mps.directory_prefix = mps::directory_prefix(&task.env, &format!("{job}.{step}"));
         task.mps.is_out_of_reach = hides_mps(&spank.job_argv_os().unwrap_or_default(), &task.env);
     }
     task
@@ -101,7 +101,7 @@ fn this_task(spank: &SpankHandle, words: Request, local: &LocalStep) -> Task {
 /// On an error, the task's environment is as it was.
 fn carry_out(
     spank: &SpankHandle,
-    words: Request,
+    request: Request,
     local: &LocalStep,
     task: &Task,
     decision: Decision,
@@ -121,7 +121,7 @@ fn carry_out(
     let id = spank.task_global_id().unwrap_or_default();
     if let Some(Err(error)) = start.affinity.as_ref().map(affinity::bind) {
         say(&format!("task {id}: {error}"));
-        if words.strict {
+        if request.strict {
             ffi::exit();
         }
     }

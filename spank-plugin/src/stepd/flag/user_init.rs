@@ -3,45 +3,45 @@
 
 use gres_mapper::Request;
 use gres_mapper::mapping::LocalStep;
-use gres_mapper::slurm::{Launch, Said};
+use gres_mapper::slurm::{Forwarded, StepFacts};
 use node_probe::Probe;
 use slurm_spank::SpankHandle;
 
 use super::{internal_error, local_step};
 use crate::config::Config;
-use crate::stepd::{self, facts::Facts};
+use crate::stepd::{self, this_stepd::ThisStepd};
 
-fn said(spank: &SpankHandle, config: &Config, words: Request) -> Said {
-    let mut said = stepd::said(spank, config);
-    said.driver = Probe::default().driver();
-    if words.torch {
-        said.first_by_name = slurm_conf::first_by_name(&said.env);
+fn facts(spank: &SpankHandle, config: &Config, request: Request) -> StepFacts {
+    let mut facts = stepd::facts(spank, config);
+    facts.driver = Probe::default().driver();
+    if request.torch {
+        facts.first_by_name = slurm_conf::first_by_name(&facts.env);
     }
-    said
+    facts
 }
 
 /// Remembers the step, reads the node and lifts the binding.
-pub(crate) fn begin(spank: &SpankHandle, config: &Config, words: Request) {
-    let said = said(spank, config, words);
+pub(crate) fn begin(spank: &SpankHandle, config: &Config, request: Request) {
+    let facts = facts(spank, config, request);
     clear_for_tasks(spank);
-    let facts = Facts::new(spank, config);
-    let step = LocalStep::begin(words, &said, &facts);
+    let stepd = ThisStepd::new(spank, config);
+    let step = LocalStep::begin(request, &facts, &stepd);
     // The step is stored first, so that the tasks know of the lift even after a panic.
-    local_step().insert(step).lift_binding(&facts);
+    local_step().insert(step).lift_binding(&stepd);
 }
 
 /// After a panic in this hook: remembers only the step, unless it is stored already.
-pub(crate) fn give_up(spank: &SpankHandle, config: &Config, words: Request) {
+pub(crate) fn give_up(spank: &SpankHandle, config: &Config, request: Request) {
     if local_step().is_some() {
         return;
     }
-    let said = said(spank, config, words);
+    let facts = facts(spank, config, request);
     clear_for_tasks(spank);
-    *local_step() = Some(LocalStep::unread(words, &said, internal_error()));
+    *local_step() = Some(LocalStep::unread(request, &facts, internal_error()));
 }
 
 fn clear_for_tasks(spank: &SpankHandle) {
-    let _ = spank.unsetenv(Launch::FIRST_NODE);
+    let _ = spank.unsetenv(Forwarded::FIRST_NODE);
     // Slurm writes this for a bound task, but never clears an outer step's.
     let _ = spank.unsetenv("SLURMD_TRES_BIND");
 }

@@ -70,12 +70,12 @@ fn mixed_installations(job: &Job) -> Option<Finding> {
     // Intel's own scripts add the system's folder after theirs, and others have no folder called prov.
     let first = list
         .split(':')
-        .find(|folder| real(folder).ends_with("prov"))
-        .filter(|folder| !real(folder).starts_with(real(root)))?;
+        .find(|directory| real(directory).ends_with("prov"))
+        .filter(|directory| !real(directory).starts_with(real(root)))?;
     let own = INTEL_FOLDERS
         .iter()
-        .map(|folder| Path::new(root).join(folder))
-        .find(|folder| folder.is_dir());
+        .map(|directory| Path::new(root).join(directory))
+        .find(|directory| directory.is_dir());
     let remedy = own.map_or(
         "unset FI_PROVIDER_PATH I_MPI_ROOT  # then load one Intel MPI".to_owned(),
         |own| format!("export FI_PROVIDER_PATH={}", quoted(own.display())),
@@ -94,8 +94,8 @@ fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
     let beside = core
         .and_then(|core| core.path.parent())
         .into_iter()
-        .flat_map(|folder| ["libfabric", "prov"].map(|name| folder.join(name)));
-    let folders: Vec<PathBuf> = job
+        .flat_map(|directory| ["libfabric", "prov"].map(|name| directory.join(name)));
+    let directories: Vec<PathBuf> = job
         .variable("FI_PROVIDER_PATH")
         .map_or(beside.collect(), |list| {
             list.split(':').map(PathBuf::from).collect()
@@ -109,9 +109,9 @@ fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
             .replace("psmx", "psm");
         name.ends_with("-fi.so") && name.starts_with(&format!("lib{stem}-"))
     };
-    let files = folders
+    let files = directories
         .iter()
-        .flat_map(|folder| folder.read_dir().into_iter().flatten().flatten())
+        .flat_map(|directory| directory.read_dir().into_iter().flatten().flatten())
         .map(|entry| entry.path());
     let loaded = files
         .filter(is_it)
@@ -186,10 +186,10 @@ fn supply(library: &str, variable: &str) -> String {
             .flatten()
     });
     match found.next().as_deref().and_then(Path::parent) {
-        Some(folder) => {
+        Some(directory) => {
             format!(
                 "export LD_LIBRARY_PATH={}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}",
-                quoted(folder.display())
+                quoted(directory.display())
             )
         }
         None => format!(

@@ -129,7 +129,7 @@ fn run(job: &Job) -> Vec<Finding> {
             ));
         }
     }
-    if !inventory.is_shared_out {
+    if !inventory.is_distributed {
         findings.extend(among_peers(job, here, &inventory, count));
         findings.extend(conflict(job, here));
     }

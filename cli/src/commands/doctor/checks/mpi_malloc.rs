@@ -33,12 +33,12 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
             return Ok(None);
         }
         if object.defines("malloc")? {
-            let folder = mpi
+            let directory = mpi
                 .path
                 .parent()
-                .and_then(|folder| folder.canonicalize().ok())
+                .and_then(|directory| directory.canonicalize().ok())
                 .unwrap_or_default();
-            let path = folder.join(mpi.path.file_name().unwrap_or_default());
+            let path = directory.join(mpi.path.file_name().unwrap_or_default());
             let preload = [path.to_string_lossy().as_ref()]
                 .into_iter()
                 .chain(job.variable("LD_PRELOAD"))

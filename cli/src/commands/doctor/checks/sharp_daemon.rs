@@ -55,7 +55,9 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
     for name in unlinked {
         let name = job
             .variable("HPCX_SHARP_DIR")
-            .map_or((*name).to_owned(), |folder| format!("{folder}/lib/{name}"));
+            .map_or((*name).to_owned(), |directory| {
+                format!("{directory}/lib/{name}")
+            });
         let loaded = job.loader.open(&libraries, &name);
         sharp.extend(loaded.objects.get(libraries.objects.len()).cloned());
         loaded.faults.into_iter().next().map_or(Ok(()), Err)?;

@@ -1,14 +1,14 @@
 //! Which GPUs `show` and `doctor` expect a task to have.
 
-use gres_mapper::inference::{NodeView, Process, are_shared_out};
+use gres_mapper::inference::{NodeView, Process, are_distributed};
 use gres_mapper::text::listed;
 
 use crate::inference::{here, process};
 
 /// The minors, with `!` after one that Slurm's number does not select.
-fn due(process: &Process, here: &NodeView) -> Option<String> {
-    let due = process.due(here).unwrap()?;
-    Some(listed(due.iter().map(|one| {
+fn expected(process: &Process, here: &NodeView) -> Option<String> {
+    let expected = process.expected(here).unwrap()?;
+    Some(listed(expected.iter().map(|one| {
         format!(
             "{}{}",
             one.device.gpu.unwrap().minor,
@@ -25,9 +25,9 @@ fn without_constrain_devices_it_is_still_the_device_that_slurm_allocated() {
         "SLURM_GPUS_ON_NODE=1 SLURM_STEP_GPUS=0 CUDA_VISIBLE_DEVICES=0",
     );
     let mut here = here("");
-    assert_eq!(due(&task, &here).unwrap(), "0");
+    assert_eq!(expected(&task, &here).unwrap(), "0");
     here.node.gres.remove(0);
-    assert_eq!(due(&task, &here).unwrap(), "1!");
+    assert_eq!(expected(&task, &here).unwrap(), "1!");
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn without_slurms_files_it_is_what_the_cgroup_or_a_mapping_proves() {
             ..here(open)
         };
         assert_eq!(
-            due(&process(0, false, &variables), &here).as_deref(),
+            expected(&process(0, false, &variables), &here).as_deref(),
             expected,
             "{variables}"
         );
@@ -102,14 +102,16 @@ fn tasks_have_shared_out_their_gpus_if_they_double_up_no_more_than_they_must() {
     ] {
         let lists: Vec<Vec<char>> = seen.split(' ').map(|gpus| gpus.chars().collect()).collect();
         assert_eq!(
-            are_shared_out(&lists, lists.len(), count),
+            are_distributed(&lists, lists.len(), count),
             expected,
             "{seen}"
         );
     }
     // Of four tasks, two are late.
-    assert!(are_shared_out(&[vec![0], vec![1]], 4, 4) && are_shared_out(&[vec![0], vec![0]], 4, 2));
-    assert!(!are_shared_out(&[vec![0], vec![0]], 4, 4));
+    assert!(
+        are_distributed(&[vec![0], vec![1]], 4, 4) && are_distributed(&[vec![0], vec![0]], 4, 2)
+    );
+    assert!(!are_distributed(&[vec![0], vec![0]], 4, 4));
 }
 
 #[test]

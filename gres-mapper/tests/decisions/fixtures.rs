@@ -1,7 +1,7 @@
 //! Nodes, environments and requests in a few words each.
 
 use gres_mapper::mapping::Outcome;
-use gres_mapper::stock::Scene;
+use gres_mapper::stock::Simulation;
 use gres_mapper::{DeviceMinor, Environment, Gpu, Node, PciAddress, Request, Step, Task, Vendor};
 
 /// From `NAME=value` words.
@@ -62,8 +62,8 @@ pub fn mapped(node: &Node, step: &Step, words: &str, task: &Task) -> Environment
 
 /// The tasks of a launch with no binding.
 pub fn launched(node: &Node, step: Step, words: &str) -> Vec<(Task, Outcome)> {
-    let scene = Scene::new(node, step, Some(Default::default()), Default::default());
-    scene
+    let simulation = Simulation::new(node, step, Some(Default::default()), Default::default());
+    simulation
         .launch(gres_mapper::Action::Map(request(words)))
         .unwrap()
         .tasks

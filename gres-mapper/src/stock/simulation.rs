@@ -5,9 +5,11 @@ use std::sync::atomic::AtomicU32;
 
 use super::{Bound, bind, step_environment};
 use crate::default::DefaultStep;
-use crate::mapping::{HintCounter, LocalStep, NodeSource, Outcome, Start, Wanted, before_launch};
+use crate::mapping::{
+    FactsNeeded, HintCounter, LocalStep, NodeSource, Outcome, Start, before_launch,
+};
 use crate::slurm::log::Entry;
-use crate::slurm::{Launch, Said, SaidOfCpus, Slurmstepd, SrunOptions, release};
+use crate::slurm::{CpuFacts, Forwarded, Slurmstepd, SrunOptions, StepFacts, release};
 use crate::{
     Action, DeviceFile, Error, ErrorKind, GresIndex, GresSet, Locality, Node, SharedMemory, Step,
     Task,
@@ -15,7 +17,7 @@ use crate::{
 
 /// A step as Slurm has it on one node, and what may go wrong there.
 #[derive(Clone)]
-pub struct Scene<'a> {
+pub struct Simulation<'a> {
     /// The node.
     pub node: &'a Node,
     /// The step, with the user's environment and the CPUs that Slurm gives its tasks.
@@ -23,7 +25,7 @@ pub struct Scene<'a> {
     /// The options of `srun`; `None` for a batch script.
     pub options: Option<SrunOptions>,
     /// The CPUs of the step and its job.
-    pub cpus: SaidOfCpus,
+    pub cpus: CpuFacts,
     /// The rank of each of the node's tasks among those of all nodes.
     pub ranks: Vec<usize>,
     /// How many those are.
@@ -40,16 +42,16 @@ pub struct Scene<'a> {
 
 /// What a step's tasks end up with.
 #[derive(Debug, Default)]
-pub struct Launched {
+pub struct SimulatedStep {
     /// Each task as its program finds it, or as Slurm left it if it does not start, and what the plugin did with it.
     pub tasks: Vec<(Task, Outcome)>,
     /// What the plugin writes to the node's log.
     pub log: Vec<Entry>,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> Simulation<'a> {
     /// One in which nothing goes wrong.
-    pub fn new(node: &'a Node, step: Step, options: Option<SrunOptions>, cpus: SaidOfCpus) -> Self {
+    pub fn new(node: &'a Node, step: Step, options: Option<SrunOptions>, cpus: CpuFacts) -> Self {
         Self {
             ranks: (0..step.tasks).collect(),
             all_tasks: step.tasks,
@@ -65,36 +67,36 @@ impl<'a> Scene<'a> {
     }
 
     /// Launches the step with the plugin, which has chosen this `action`.
-    pub fn launch(&self, action: Action) -> Result<Launched, Error> {
+    pub fn launch(&self, action: Action) -> Result<SimulatedStep, Error> {
         let mut step = self.step.clone();
         step.env.apply(&before_launch(&step.env));
         let launch = self
             .options
             .as_ref()
-            .map(|options| Launch::new(options, &step.env));
+            .map(|options| Forwarded::new(options, &step.env));
         let tres_bind = launch.as_ref().map_or("", |launch| &launch.tres_bind);
         step.sharing = Some(launch.as_ref().is_some_and(|launch| launch.sharing));
         let bound = bind(self.node, &step, tres_bind)?;
 
-        let said = self.said(&step, launch.clone());
+        let facts = self.facts(&step, launch.clone());
         let stepd = Model {
-            scene: self,
+            simulation: self,
             last_allowed: RefCell::new(step.gpus.clone()),
             is_lifted: Cell::new(false),
         };
-        let mut launched = Launched::default();
+        let mut launched = SimulatedStep::default();
         let (mut local, mut by_default, mut hints) = (None, None, None);
         match action {
             Action::Leave => {}
-            Action::Correct => by_default = DefaultStep::begin(&said, false, &stepd),
+            Action::Correct => by_default = DefaultStep::begin(&facts, false, &stepd),
             Action::Audit => {
-                by_default = DefaultStep::begin(&said, true, &stepd);
-                match HintCounter::begin(&said, &stepd) {
+                by_default = DefaultStep::begin(&facts, true, &stepd);
+                match HintCounter::begin(&facts, &stepd) {
                     Ok(counter) => hints = counter,
                     Err(error) => launched.log.push(Entry::Unmapped(error)),
                 }
             }
-            Action::Map(words) => local = Some(LocalStep::begin(words, &said, &stepd)),
+            Action::Map(request) => local = Some(LocalStep::begin(request, &facts, &stepd)),
         }
         if let Some(local) = &mut local {
             local.lift_binding(&stepd);
@@ -119,7 +121,7 @@ impl<'a> Scene<'a> {
             task.env
                 .set("SLURM_STEP_NUM_TASKS", Some(&self.all_tasks.to_string()));
             task.env_file = Some("/usr/share/gpu-remap/apptainer.env".to_owned());
-            task.mps.folder_stem = Some("/tmp/gpu-remap-mps.UID/JOB.STEP".to_owned());
+            task.mps.directory_prefix = Some("/tmp/gpu-remap-mps.UID/JOB.STEP".to_owned());
             if !(self.meddle)(&mut task) {
                 continue;
             }
@@ -155,14 +157,14 @@ impl<'a> Scene<'a> {
         Ok(launched)
     }
 
-    fn said(&self, step: &Step, launch: Option<Launch>) -> Said {
+    fn facts(&self, step: &Step, launch: Option<Forwarded>) -> StepFacts {
         let is_unchecked = !self.is_checked;
         let mut env = step_environment(self.node, step);
         match &launch {
             Some(launch) => env.set("SLURM_TRES_BIND", Some(&launch.tres_bind)),
             None => env.set("SLURM_JOB_GPUS", Some(&step.gpus.to_string())),
         }
-        Said {
+        StepFacts {
             is_job: launch.is_none(),
             tasks: step.tasks,
             version: step.slurm,
@@ -177,36 +179,36 @@ impl<'a> Scene<'a> {
 
 /// `slurmstepd`, as the sequence meets it.
 struct Model<'a> {
-    scene: &'a Scene<'a>,
+    simulation: &'a Simulation<'a>,
     last_allowed: RefCell<GresSet>,
     is_lifted: Cell<bool>,
 }
 
 impl Slurmstepd for Model<'_> {
     fn device_list(&self) -> Option<Node> {
-        self.scene.is_checked.then(|| Node {
-            gres: self.scene.node.gres.clone(),
-            constrained: self.scene.node.constrained,
+        self.simulation.is_checked.then(|| Node {
+            gres: self.simulation.node.gres.clone(),
+            constrained: self.simulation.node.constrained,
             ..Node::default()
         })
     }
 
     fn last_allowed(&self) -> Option<GresSet> {
-        let has_filters = self.scene.node.constrained && self.scene.jobs_filter.is_none();
+        let has_filters = self.simulation.node.constrained && self.simulation.jobs_filter.is_none();
         let allowed = if has_filters {
             self.last_allowed.borrow().clone()
         } else {
             GresSet::default()
         };
-        self.scene.is_checked.then_some(allowed)
+        self.simulation.is_checked.then_some(allowed)
     }
 
     fn open_files(&self, node: &Node) -> Vec<DeviceFile> {
         node.open_with(
-            self.scene
+            self.simulation
                 .jobs_filter
                 .as_ref()
-                .unwrap_or(&self.scene.step.gpus),
+                .unwrap_or(&self.simulation.step.gpus),
         )
     }
 
@@ -219,11 +221,11 @@ impl Slurmstepd for Model<'_> {
 
 impl NodeSource for Model<'_> {
     /// It gives no more than the real one would, so that a mapping which needs more goes wrong here too.
-    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
-        if !self.scene.is_readable {
+    fn read_node(&self, step: &Step, needed: FactsNeeded) -> Result<Node, Error> {
+        if !self.simulation.is_readable {
             return Err(Error::new(ErrorKind::Driver, "the driver is sick"));
         }
-        let mut node = self.scene.node.clone();
+        let mut node = self.simulation.node.clone();
         node.cores.clear();
         // Slurm's list of devices has no UUIDs. The plugin learns those of the step from its variables.
         for (index, gres) in (0..).map(GresIndex).zip(&mut node.gres) {
@@ -231,29 +233,33 @@ impl NodeSource for Model<'_> {
                 gres.uuid = None;
             }
         }
-        if !wanted.topology {
+        if !needed.topology {
             node.domains.clear();
             node.gpus
                 .iter_mut()
                 .for_each(|gpu| gpu.locality = Locality::default());
         }
-        if !wanted.ports {
+        if !needed.ports {
             node.ports.clear();
         }
         Ok(node)
     }
 
-    fn read_cpus(&self, node: &mut Node, _: Wanted) -> SaidOfCpus {
-        node.cores = self.scene.node.cores.clone();
-        if self.scene.is_checked {
-            self.scene.cpus.clone()
+    fn read_cpus(&self, node: &mut Node, _: FactsNeeded) -> CpuFacts {
+        node.cores = self.simulation.node.cores.clone();
+        if self.simulation.is_checked {
+            self.simulation.cpus.clone()
         } else {
-            SaidOfCpus::default()
+            CpuFacts::default()
         }
     }
 
     fn uses_nvml(&self, _: &Node) -> bool {
-        self.scene.node.gres.iter().any(|gres| gres.uuid.is_some())
+        self.simulation
+            .node
+            .gres
+            .iter()
+            .any(|gres| gres.uuid.is_some())
     }
 
     fn lift_binding(&self) -> bool {

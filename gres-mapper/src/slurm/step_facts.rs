@@ -1,12 +1,12 @@
 //! From what `slurmstepd` says of a step, before it starts any task, to a [`Step`].
 
 use super::cpu_bind::typed_form;
-use super::{Launch, gpus_per_task};
+use super::{Forwarded, gpus_per_task};
 use crate::{Environment, Error, GresSet, SlurmVersion, Step, StepKind, Vendor};
 
 /// What Slurm says of a step on one node.
 #[derive(Debug, Clone, Default)]
-pub struct Said {
+pub struct StepFacts {
     /// Whether it is the batch script or an interactive shell.
     pub is_job: bool,
     /// How many tasks it has on this node.
@@ -18,14 +18,14 @@ pub struct Said {
     /// Its environment, in which the GPU variables are still the step's, and right.
     pub env: Environment,
     /// What `srun` added, if it has the plugin.
-    pub launch: Option<Launch>,
+    pub launch: Option<Forwarded>,
     /// Whose driver the node has; `None` if it has two.
     pub driver: Option<Vendor>,
     /// The node of its task 0, if that follows from the names of its nodes.
     pub first_by_name: Option<String>,
 }
 
-impl Said {
+impl StepFacts {
     /// The step's GPUs. They come from the one variable that Slurm has just written over the user's.
     pub(crate) fn gpus(&self) -> Result<GresSet, Error> {
         // In a job's own step, a SLURM_STEP_GPUS is the user's.
@@ -49,7 +49,7 @@ impl Said {
         step.typed_cpu_bind = env.get("SLURM_CPU_BIND").and_then(typed_form);
 
         step.first_node = self.first_by_name.clone();
-        if let Some(first) = env.get(Launch::FIRST_NODE) {
+        if let Some(first) = env.get(Forwarded::FIRST_NODE) {
             let mut parts = first.split('/').map(str::to_owned);
             step.first_node = parts.next();
             step.first_address = parts.next();
@@ -61,7 +61,7 @@ impl Said {
             step.tres_bind = launch.tres_bind.clone();
             step.gpus_per_task = launch.gpus_per_task;
             step.sharing = Some(launch.sharing);
-            step.room.threads_per_core = launch.threads_per_core;
+            step.job.threads_per_core = launch.threads_per_core;
             if launch.launcher {
                 step.kind = StepKind::Launcher;
             }

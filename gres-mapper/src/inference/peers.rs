@@ -6,17 +6,17 @@ use crate::{GresIndex, GresSet};
 
 /// What one task brings to the meeting.
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Brought {
-    told: GresSet,
+pub struct PeerReport {
+    listed_by_slurm: GresSet,
     is_confined: bool,
 }
 
 /// What comes of it.
 #[derive(Default, Clone)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Met {
+pub struct PeerSummary {
     /// All the numbers in the tasks' `SLURM_STEP_GPUS`.
-    pub(super) told: GresSet,
+    pub(super) listed_by_slurm: GresSet,
     /// Whether all the tasks came.
     pub(super) all_met: bool,
     /// Whether all the tasks came, and none is confined.
@@ -27,7 +27,7 @@ pub struct Met {
 
 impl Process {
     /// `None` if its own variables and its cgroup tell all. That is so for all the node's tasks, or for none.
-    pub fn brings(&self, here: &NodeView) -> Option<Brought> {
+    pub fn report_for_peers(&self, here: &NodeView) -> Option<PeerReport> {
         let task = self.slurm.as_ref()?;
         if task.is_job || self.record.is_some() {
             return None;
@@ -35,7 +35,7 @@ impl Process {
         // Even `none` is subject to `allow-task-sharing`, which Slurm does not export.
         self.env.get("SLURMD_TRES_BIND")?;
         let count = self.gpu_count();
-        let told = task.told(&self.env);
+        let listed_by_slurm = task.listed_by_slurm(&self.env);
         let binding = Binding::of_task(&self.env);
         let is_confined = here.open_count() < count;
         let tells_all = if here.node.constrained {
@@ -45,9 +45,12 @@ impl Process {
         } else {
             count == 0
                 || count == here.node.gres.len()
-                || (binding == Binding::None && !may_be_positions(&told, count))
+                || (binding == Binding::None && !may_be_positions(&listed_by_slurm, count))
         };
-        (!tells_all).then_some(Brought { told, is_confined })
+        (!tells_all).then_some(PeerReport {
+            listed_by_slurm,
+            is_confined,
+        })
     }
 
     /// For the one task that has heard the others. It calls `ask_for_jobs_gpus` only if their numbers leave a doubt,
@@ -55,18 +58,19 @@ impl Process {
     pub fn conclude(
         &self,
         here: &NodeView,
-        all: &[Brought],
+        all: &[PeerReport],
         placed: bool,
         ask_for_jobs_gpus: impl FnOnce() -> Option<GresSet>,
-    ) -> Met {
+    ) -> PeerSummary {
         let count = self.gpu_count();
-        let told: GresSet = all
+        let listed_by_slurm: GresSet = all
             .iter()
-            .flat_map(|task| task.told.iter().copied())
+            .flat_map(|task| task.listed_by_slurm.iter().copied())
             .collect();
-        let is_unsettled = may_be_positions(&told, count) || (placed && told.len() < count);
+        let is_unsettled =
+            may_be_positions(&listed_by_slurm, count) || (placed && listed_by_slurm.len() < count);
         let all_met = all.len() == self.local_size();
-        Met {
+        PeerSummary {
             all_met,
             all_reach: all_met && all.iter().all(|task| !task.is_confined),
             job_gpus: if is_unsettled && !here.node.constrained {
@@ -74,12 +78,14 @@ impl Process {
             } else {
                 None
             },
-            told,
+            listed_by_slurm,
         }
     }
 }
 
 /// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.
-pub(super) fn may_be_positions(told: &[GresIndex], count: usize) -> bool {
-    told.iter().all(|index| (index.0 as usize) < count)
+pub(super) fn may_be_positions(listed_by_slurm: &[GresIndex], count: usize) -> bool {
+    listed_by_slurm
+        .iter()
+        .all(|index| (index.0 as usize) < count)
 }

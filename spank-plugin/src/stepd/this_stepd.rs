@@ -2,8 +2,8 @@
 
 use std::cell::OnceCell;
 
-use gres_mapper::mapping::{NodeSource, Wanted};
-use gres_mapper::slurm::{SaidOfCpus, Slurmstepd};
+use gres_mapper::mapping::{FactsNeeded, NodeSource};
+use gres_mapper::slurm::{CpuFacts, Slurmstepd};
 use gres_mapper::{
     DeviceFile, Error, Gpu, Gres, GresIndex, GresSet, Node, SharedMemory, Step, Vendor,
 };
@@ -14,14 +14,14 @@ use slurm_spank::SpankHandle;
 use crate::config::Config;
 use crate::ffi::{self, SlurmDevices};
 
-pub(super) struct Facts<'a> {
+pub(super) struct ThisStepd<'a> {
     spank: &'a SpankHandle<'a>,
     config: &'a Config,
     probe: Probe,
     devices: OnceCell<Option<SlurmDevices>>,
 }
 
-impl<'a> Facts<'a> {
+impl<'a> ThisStepd<'a> {
     pub fn new(spank: &'a SpankHandle, config: &'a Config) -> Self {
         Self {
             spank,
@@ -73,7 +73,7 @@ impl<'a> Facts<'a> {
     }
 }
 
-impl Slurmstepd for Facts<'_> {
+impl Slurmstepd for ThisStepd<'_> {
     fn device_list(&self) -> Option<Node> {
         let devices = self.devices()?;
         let mut node = Node::default();
@@ -111,20 +111,20 @@ impl Slurmstepd for Facts<'_> {
     }
 }
 
-impl NodeSource for Facts<'_> {
-    fn read_node(&self, step: &Step, wanted: Wanted) -> Result<Node, Error> {
+impl NodeSource for ThisStepd<'_> {
+    fn read_node(&self, step: &Step, needed: FactsNeeded) -> Result<Node, Error> {
         self.config.check_flag()?;
         let mut node = match self.device_list() {
             Some(node) => self.with_gpus(node, step)?,
             None => self.node_from_files()?,
         };
-        self.probe.add_wanted(&mut node, wanted);
+        self.probe.add_needed(&mut node, needed);
         Ok(node)
     }
 
-    fn read_cpus(&self, node: &mut Node, wanted: Wanted) -> SaidOfCpus {
+    fn read_cpus(&self, node: &mut Node, needed: FactsNeeded) -> CpuFacts {
         let spank = self.spank;
-        let mut said = SaidOfCpus {
+        let mut facts = CpuFacts {
             counted: spank.job_ncpus().ok().map(usize::from),
             // Slurm writes 32 bits of the 64.
             per_task: spank
@@ -132,21 +132,21 @@ impl NodeSource for Facts<'_> {
                 .ok()
                 .map(|cpus| cpus as u32 as usize),
             online: self.probe.online_cpus(),
-            ..SaidOfCpus::default()
+            ..CpuFacts::default()
         };
         if !self.config.public_only {
             let cpus = |cores: Result<&str, _>| {
                 cores.ok().and_then(ffi::cpus_of_cores).unwrap_or_default()
             };
-            said.allocated = cpus(spank.step_alloc_cores());
-            said.of_job = cpus(spank.job_alloc_cores());
+            facts.allocated = cpus(spank.step_alloc_cores());
+            facts.of_job = cpus(spank.job_alloc_cores());
         }
-        node.cores = self.probe.threads_of(if wanted.all_cores {
-            &said.online
+        node.cores = self.probe.threads_of(if needed.all_cores {
+            &facts.online
         } else {
-            &said.of_job
+            &facts.of_job
         });
-        said
+        facts
     }
 
     fn uses_nvml(&self, node: &Node) -> bool {

@@ -8,7 +8,7 @@ use crate::{Locality, Node};
 
 /// With fewer tasks than GPUs, the GPUs are the items and the tasks the bins. `costs` has a row for each
 /// task, and each gets `asked` GPUs or else an even share.
-pub(super) fn share_out(
+pub(super) fn distribute(
     node: &Node,
     gpus: &[&Locality],
     costs: &[u32],

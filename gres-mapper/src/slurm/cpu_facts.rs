@@ -1,11 +1,11 @@
 //! Which CPUs a step's tasks may be given, from what Slurm says of its cores and threads.
 
-use crate::model::step::Room;
+use crate::model::step::JobCpus;
 use crate::{CpuSet, Environment, Node, Step};
 
 /// What Slurm says of a step's CPUs on one node. What is not known is empty.
 #[derive(Debug, Clone, Default)]
-pub struct SaidOfCpus {
+pub struct CpuFacts {
     /// All the threads of its cores.
     pub allocated: CpuSet,
     /// Those of its job's.
@@ -20,11 +20,11 @@ pub struct SaidOfCpus {
     pub job_has_more_gpus: bool,
 }
 
-impl SaidOfCpus {
+impl CpuFacts {
     /// Puts it into the step, on a node that knows the threads of those cores.
     pub fn describe(&self, step: &mut Step, node: &Node) {
         let env = &step.env;
-        let limit = step.room.threads_per_core.or(threads_per_core(env));
+        let limit = step.job.threads_per_core.or(threads_per_core(env));
         let usable = node.first_threads(&self.allocated, limit);
         let cores = node.cores_among(&usable).len();
         let threads = (usable.len() as usize).div_ceil(cores.max(1)).max(1);
@@ -55,7 +55,7 @@ impl SaidOfCpus {
         let listed = env
             .get("SLURM_JOB_GPUS")
             .map_or(0, |list| list.split(',').count());
-        step.room = Room {
+        step.job = JobCpus {
             job_has_all_cpus,
             may_own_node: job_has_all_cpus || (has_all_gpus && has_more),
             job_cpus,
@@ -89,5 +89,5 @@ pub(crate) fn drop_withheld_threads(step: &mut Step, node: &Node) {
         .collect::<CpuSet>()
         .without(&masks);
     step.allocated_cpus = step.allocated_cpus.without(&withheld);
-    step.room.job_cpus = step.room.job_cpus.without(&withheld);
+    step.job.job_cpus = step.job.job_cpus.without(&withheld);
 }

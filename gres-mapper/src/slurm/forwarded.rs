@@ -64,7 +64,7 @@ impl SrunOptions {
 
 /// The user can forge this, so it only ever chooses among the step's own GPUs and CPUs.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Launch {
+pub struct Forwarded {
     /// `--gres-flags=allow-task-sharing`
     pub sharing: bool,
     /// Whether the tasks are an outside launcher's daemons.
@@ -77,7 +77,7 @@ pub struct Launch {
     pub tres_bind: String,
 }
 
-impl Launch {
+impl Forwarded {
     /// Carries it, for every step, since a node may have a default that `srun` does not know of. With this prefix it
     /// gets through `--export=NONE`, and Slurm removes it before any task starts, with or without the plugin.
     pub const VARIABLE: &str = "_SLURM_SPANK_OPTION_gpu_remap_launch";
@@ -108,7 +108,7 @@ impl Launch {
         }
     }
 
-    /// Reads the value of [`Launch::VARIABLE`].
+    /// Reads the value of [`Forwarded::VARIABLE`].
     pub fn parse(text: &str) -> Option<Self> {
         let fields: Vec<&str> = text.splitn(5, '/').collect();
         let &[sharing, launcher, gpus, threads, tres_bind] = fields.as_slice() else {
@@ -130,7 +130,7 @@ impl Launch {
 }
 
 /// It has no commas, so that it can be an item of `--export`.
-impl fmt::Display for Launch {
+impl fmt::Display for Forwarded {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,

@@ -1,7 +1,7 @@
 //! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
 
-use super::{Blind, NodeView, Process, cpus};
-use crate::mapping::{Outcome, decide, leftovers, resolve_blindly};
+use super::{HostFacts, NodeView, Process, cpus};
+use crate::mapping::{Outcome, decide_task, leftovers, resolve_without_node};
 use crate::model::step::Inside;
 use crate::{
     Environment, Error, ErrorKind, GresIndex, List, Request, Selector, Step, StepKind, Task,
@@ -9,15 +9,15 @@ use crate::{
 
 impl Process {
     /// The step and the task that this process is to be mapped as on the node `here`, with what its script chose.
-    fn as_chosen(&self, here: &NodeView, words: Request) -> Result<(Step, Task), Error> {
-        if words.spare_first && self.local_size() == 0 {
+    fn as_chosen(&self, here: &NodeView, request: Request) -> Result<(Step, Task), Error> {
+        if request.spare_first && self.local_size() == 0 {
             let message =
                 "spare-first needs the number of this node's workers; export LOCAL_WORLD_SIZE";
             return Err(Error::new(ErrorKind::Ambiguous, message));
         }
         self.verify_lists(here)?;
         let (mut step, mut task) = self.as_task(here)?;
-        if words.spare_last && self.local_size() == 0 {
+        if request.spare_last && self.local_size() == 0 {
             // A worker beyond the GPUs is taken for the last.
             task.rank = self.local_rank();
             step.tasks = step.tasks.max(task.rank + 1);
@@ -25,7 +25,7 @@ impl Process {
         // HIP's list only indexes the one that is mapped.
         if self.scripts_selectors(here) != [Selector::Hip] {
             if let Some(chosen) = self.narrowed(here, &step, &task) {
-                task.given = Some(chosen);
+                task.bound = Some(chosen);
                 task.is_narrowed = true;
             }
         }
@@ -41,7 +41,7 @@ impl Process {
             (Some(slurm), None) => {
                 step = slurm.step(self);
                 if step.tres_bind.is_empty() && self.record.is_none() {
-                    step.gpus = slurm.told(&self.env);
+                    step.gpus = slurm.listed_by_slurm(&self.env);
                 }
             }
             (_, Some(worker)) => task.worker = Some(worker.launched(&self.env)),
@@ -51,24 +51,29 @@ impl Process {
     }
 
     /// What becomes of this process on the node `here`, or on one that could not be read.
-    pub fn decide(&self, here: Result<&NodeView, Error>, words: Request, blind: Blind) -> Outcome {
-        let inferred = here.and_then(|here| Ok((&here.node, self.as_chosen(here, words)?)));
+    pub fn outcome(
+        &self,
+        here: Result<&NodeView, Error>,
+        request: Request,
+        host: HostFacts,
+    ) -> Outcome {
+        let inferred = here.and_then(|here| Ok((&here.node, self.as_chosen(here, request)?)));
         let (node, (mut step, mut task)) = match inferred {
             Ok((node, inferred)) => (Ok(node), inferred),
             Err(error) => (Err(error), self.as_unread()),
         };
-        step.driver = blind.driver;
-        step.first_node = blind.first_node;
-        step.first_address = blind.first_address;
-        task.env_file = blind.env_file;
-        task.mps = blind.mps;
+        step.driver = host.driver;
+        step.first_node = host.first_node;
+        step.first_address = host.first_address;
+        task.env_file = host.env_file;
+        task.mps = host.mps;
 
-        let plan = node.and_then(|node| crate::plan(node, &step, words));
+        let plan = node.and_then(|node| crate::plan(node, &step, request));
         let mode = plan
             .as_ref()
-            .map_or(resolve_blindly(words, &step), |plan| plan.mode);
-        let mut outcome = decide(
-            words,
+            .map_or(resolve_without_node(request, &step), |plan| plan.mode);
+        let mut outcome = decide_task(
+            request,
             mode,
             &step,
             plan.as_ref().map_err(Clone::clone),
@@ -86,21 +91,24 @@ impl Process {
         let Some(worker) = self.worker else {
             return self.as_lone_or_slurm_task(here);
         };
-        let pool = match self.own_record() {
-            Some(record) => record.given.to_vec(),
+        let shared_gpus = match self.own_record() {
+            Some(record) => record.bound.to_vec(),
             None => self.launchers_gpus(here)?,
         };
         let (size, rank) = match worker.size {
             // However many the workers are, they take the GPUs in turn.
-            0 => (pool.len().max(1), worker.rank % pool.len().max(1)),
+            0 => (
+                shared_gpus.len().max(1),
+                worker.rank % shared_gpus.len().max(1),
+            ),
             size => (size, worker.rank),
         };
-        let (mut step, mut task) = self.sharing(pool, size, rank, here);
+        let (mut step, mut task) = self.sharing(shared_gpus, size, rank, here);
         if self.slurm.is_some() {
             step.kind = StepKind::Tasks;
         }
-        let held = self.of_slurm_task(here).unwrap_or_default();
-        cpus::describe_workers(&mut step, &held, &self.env, here);
+        let step_gpus = self.of_slurm_task(here).unwrap_or_default();
+        cpus::describe_workers(&mut step, &step_gpus, &self.env, here);
         task.worker = Some(worker.launched(&self.env));
         // Slurm bound the launcher, not its workers.
         task.env.set("SLURMD_TRES_BIND", None);
@@ -118,7 +126,7 @@ impl Process {
                  export CUDA_DEVICE_ORDER=PCI_BUS_ID and name GPUs that 'gpu-remap show' lists",
             )
         };
-        let recorded = self.own_record().map(|record| record.given.to_vec());
+        let recorded = self.own_record().map(|record| record.bound.to_vec());
         Ok(self.sharing(
             recorded
                 .or_else(|| self.visible(here))
@@ -141,19 +149,20 @@ impl Process {
 
     /// The GPUs that the launcher had, less any that its script hid.
     fn launchers_gpus(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
-        let held = self.of_slurm_task(here)?;
-        if !self.restored.is_empty() || (self.record.is_none() && self.has_slurms_list(here, &held))
+        let step_gpus = self.of_slurm_task(here)?;
+        if !self.restored.is_empty()
+            || (self.record.is_none() && self.has_slurms_list(here, &step_gpus))
         {
-            return Ok(held);
+            return Ok(step_gpus);
         }
         Ok(self
             .visible(here)
-            .filter(|visible| visible.iter().all(|index| held.contains(index)))
-            .unwrap_or(held))
+            .filter(|visible| visible.iter().all(|index| step_gpus.contains(index)))
+            .unwrap_or(step_gpus))
     }
 
-    /// Whether the list of a task that holds `held` is still Slurm's, which may have lost some of them.
-    fn has_slurms_list(&self, here: &NodeView, held: &[GresIndex]) -> bool {
+    /// Whether the list of a task that holds `step_gpus` is still Slurm's, which may have lost some of them.
+    fn has_slurms_list(&self, here: &NodeView, step_gpus: &[GresIndex]) -> bool {
         let (Some(task), Some(vendor)) = (&self.slurm, here.vendor()) else {
             return false;
         };
@@ -161,14 +170,14 @@ impl Process {
         if !here.node.constrained {
             return self.env.get("SLURM_STEP_GPUS") == Some(list);
         }
-        let positions = 0..held.len() as u32;
+        let positions = 0..step_gpus.len() as u32;
         let defective = positions
             .clone()
-            .filter(|position| held.contains(&GresIndex(*position)))
+            .filter(|position| step_gpus.contains(&GresIndex(*position)))
             .collect::<List<_>>()
             .to_string();
         // A script that gives each of the node's launchers its share may hit on the same list.
-        let is_a_share = task.tasks > 1 && list.split(',').count() * task.tasks == held.len();
+        let is_a_share = task.tasks > 1 && list.split(',').count() * task.tasks == step_gpus.len();
         let is_bound = self.env.get("SLURMD_TRES_BIND").is_some();
         list == positions.collect::<List<_>>().to_string()
             || (is_bound && list == defective && !is_a_share)
@@ -197,15 +206,15 @@ impl Process {
         env
     }
 
-    /// Process `rank` of `size` that share `pool`, outside Slurm.
+    /// Process `rank` of `size` that share `shared_gpus`, outside Slurm.
     fn sharing(
         &self,
-        pool: Vec<GresIndex>,
+        shared_gpus: Vec<GresIndex>,
         size: usize,
         rank: usize,
         here: &NodeView,
     ) -> (Step, Task) {
-        let mut step = Step::new(pool.iter().copied().collect(), size);
+        let mut step = Step::new(shared_gpus.iter().copied().collect(), size);
         step.kind = StepKind::Standalone;
         step.inside = Some(Inside {
             has_indices: here.has_slurm_files || self.slurm.is_none(),
@@ -218,7 +227,7 @@ impl Process {
             step.env.set(selector.name(), None);
         }
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
-        task.given = Some(pool);
+        task.bound = Some(shared_gpus);
         task.cpus = here.cpus.own.clone();
         (step, task)
     }

@@ -11,7 +11,7 @@ pub fn adopt_names(node: &mut Node, process: &Process) {
     };
     let gpus: Vec<GresIndex> = match (&process.record, &process.slurm) {
         (Some(record), _) => record.seen.to_vec(),
-        (None, Some(task)) => task.told(&process.env).to_vec(),
+        (None, Some(task)) => task.listed_by_slurm(&process.env).to_vec(),
         (None, None) => (0..MAX_GRES)
             .zip(list.split(','))
             .map(|(at, _)| GresIndex(at))

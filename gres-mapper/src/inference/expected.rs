@@ -9,7 +9,7 @@ use crate::slurm::{Binding, not_in_container};
 use crate::{Error, Gpu, GresIndex, Request, Selector, Step, Vendor};
 
 /// A GPU that Slurm allocated to the task.
-pub struct Due<'a> {
+pub struct ExpectedGpu<'a> {
     /// Unknown without Slurm's files.
     pub index: Option<GresIndex>,
     /// The device behind that index.
@@ -21,40 +21,43 @@ pub struct Due<'a> {
 impl Process {
     /// What a mapping left the process seeing, or else what `repair` would. `None` outside a job, and
     /// where a container tells too little.
-    pub fn due<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<Due<'a>>>, Error> {
+    pub fn expected<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<ExpectedGpu<'a>>>, Error> {
         if self.slurm.is_none() {
             return Ok(None);
         }
         if !here.has_slurm_files {
-            return self.due_without_files(here);
+            return self.expected_without_files(here);
         }
         let (step, mut task) = self.as_task(here)?;
         let chosen = self.narrowed(here, &step, &task);
         if let Some(record) = self.own_record() {
-            task.given = Some(record.seen.to_vec());
+            task.bound = Some(record.seen.to_vec());
         }
         // Several tasks that have each chosen are judged together.
-        if let Some(chosen) = chosen.filter(|chosen| step.keeps_all() && !chosen.is_empty()) {
-            task.given = Some(chosen);
+        if let Some(chosen) = chosen.filter(|chosen| step.keeps_all_gpus() && !chosen.is_empty()) {
+            task.bound = Some(chosen);
         }
         let node = &here.node;
         let mapping = crate::plan(node, &step, Request::default())?.map(&task)?;
-        let mut due = Vec::new();
+        let mut expected = Vec::new();
         for allocated in &mapping.gpus {
             let gres = &node.gres[allocated.index.0 as usize];
             // Where the runtime's order is not known, neither is what a number selects.
             let gpu = allocated.gpu.and(node.gpu_of(gres));
-            due.push(Due {
+            expected.push(ExpectedGpu {
                 index: Some(allocated.index),
                 device: Device::of(gpu, gres),
                 is_misnumbered: gpu != allocated.gpu,
             });
         }
-        Ok(Some(due))
+        Ok(Some(expected))
     }
 
     /// A mapping names its GPUs. Otherwise those that can be opened are the task's, unless they are too many.
-    fn due_without_files<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<Due<'a>>>, Error> {
+    fn expected_without_files<'a>(
+        &self,
+        here: &'a NodeView,
+    ) -> Result<Option<Vec<ExpectedGpu<'a>>>, Error> {
         let count = self.gpu_count();
         let is_open =
             |gpu: &&Gpu| Some(gpu.vendor) == here.vendor() && here.open.contains(&gpu.file());
@@ -62,7 +65,7 @@ impl Process {
         if let (Some(file), 1..) = (here.absent, count) {
             return Err(not_in_container(file, false, &self.env));
         }
-        let due = |index, gpu| Due {
+        let expected = |index, gpu| ExpectedGpu {
             index,
             device: Device {
                 gpu: Some(gpu),
@@ -82,7 +85,7 @@ impl Process {
                     .filter(|gpu| address.parse() == Ok(gpu.pci))
                     .collect();
                 // The partitions of a card have one address.
-                (fitting.len() == 1).then(|| due(Some(*index), fitting[0]))
+                (fitting.len() == 1).then(|| expected(Some(*index), fitting[0]))
             });
             return Ok(named.collect());
         }
@@ -92,7 +95,9 @@ impl Process {
         if self.worker.is_some() || !(is_confined || has_whole_step) {
             return Ok(None);
         }
-        Ok(Some(open.into_iter().map(|gpu| due(None, gpu)).collect()))
+        Ok(Some(
+            open.into_iter().map(|gpu| expected(None, gpu)).collect(),
+        ))
     }
 
     /// The variables that select its GPUs and do not hold what Slurm or a mapping would write.
@@ -101,10 +106,10 @@ impl Process {
             return Vec::new();
         };
         let count = self.gpu_count();
-        let told = self
+        let listed_by_slurm = self
             .slurm
             .as_ref()
-            .and_then(|task| task.told_list(&self.env));
+            .and_then(|task| task.slurm_list(&self.env));
         let open = here.open_count();
         let is_confined = here.node.constrained && (1..count).contains(&open);
         // Under ConstrainDevices, Slurm lists indices only for a bound task that shares its step's GPUs.
@@ -112,14 +117,16 @@ impl Process {
             || (Binding::of_task(&self.env) != Binding::None && !is_confined);
         let could_be_slurms = |list: &str| {
             let entries: Vec<&str> = list.split(',').collect();
-            if told.is_none_or(|told| told.split(',').count() != entries.len()) {
+            if listed_by_slurm
+                .is_none_or(|listed_by_slurm| listed_by_slurm.split(',').count() != entries.len())
+            {
                 return false;
             }
             let numbers: Result<Vec<usize>, _> =
                 entries.iter().map(|entry| entry.parse()).collect();
             match numbers {
                 Err(_) => !list.is_empty(),
-                Ok(_) if Some(list) == told && may_be_indices => true,
+                Ok(_) if Some(list) == listed_by_slurm && may_be_indices => true,
                 Ok(numbers) if is_confined => numbers.into_iter().eq(0..entries.len()),
                 Ok(numbers) => {
                     here.node.constrained
@@ -144,9 +151,9 @@ impl Process {
 
     /// The variable, if any, that a script has filled with Slurm's node-wide indices.
     pub fn copy_of_indices(&self, here: &NodeView) -> Option<Selector> {
-        let told = self.slurm.as_ref()?.told_list(&self.env)?;
+        let listed_by_slurm = self.slurm.as_ref()?.slurm_list(&self.env)?;
         let mut changed = self.changed_selectors(here).into_iter();
-        let copy = changed.find(|selector| self.env.get(selector.name()) == Some(told));
+        let copy = changed.find(|selector| self.env.get(selector.name()) == Some(listed_by_slurm));
         let is_amiss = here.node.constrained && !here.view(&self.env).missing.is_empty();
         copy.filter(|_| is_amiss)
     }
@@ -175,8 +182,8 @@ impl Process {
         let gpus = here
             .view(&self.env)
             .own_gpus(&self.env, self.local_rank(), step.tasks, shared);
-        let words = self.own_record().map(|record| record.request);
-        let nearness = Remedies::new(&here.node, &step, words.unwrap_or_default())
+        let request = self.own_record().map(|record| record.request);
+        let nearness = Remedies::new(&here.node, &step, request.unwrap_or_default())
             .nearness(&here.cpus.own, &gpus);
         (gpus, nearness)
     }
@@ -184,7 +191,7 @@ impl Process {
 
 /// Whether tasks that each see these of `count` GPUs have shared them out: every task has one, and
 /// they double up no more than they must. `seen` may lack some of the node's `tasks`.
-pub fn are_shared_out<T: Ord>(seen: &[Vec<T>], tasks: usize, count: usize) -> bool {
+pub fn are_distributed<T: Ord>(seen: &[Vec<T>], tasks: usize, count: usize) -> bool {
     let mut tasks_on: BTreeMap<&T, usize> = BTreeMap::new();
     for gpu in seen.iter().flatten() {
         *tasks_on.entry(gpu).or_default() += 1;
