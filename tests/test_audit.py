@@ -62,7 +62,7 @@ def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_li
     forged = "SLURM_GPU_REMAP=$'%s%n\\ngpu-remap: audit job=1'"
     cluster.run(f"srun -Q -n2 --gpus=2 --export=ALL,{forged} true")
     (line,) = logged(cluster)
-    assert line.startswith("gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown word '%s%n\\ngpu-remap: audit")
+    assert line.startswith("gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown mode or option '%s%n\\ngpu-remap: audit")
 
     cluster.run("for file in /proc/driver/nvidia/gpus/*/information; do : >$file; done", root=True)
     for flag, code, warnings in [
@@ -96,7 +96,7 @@ def test_the_variable_stands_between_the_flag_and_the_default(lab):
     jobs = cluster.run("scontrol show job | grep -c JobId").out
     for command in ("srun true", "sbatch --wrap true", "salloc true"):
         result = cluster.run(f"SLURM_GPU_REMAP=by-rnak {command}", check=False)
-        assert result.code != 0 and "SLURM_GPU_REMAP: unknown word 'by-rnak'" in result.err
+        assert result.code != 0 and "SLURM_GPU_REMAP: unknown mode or option 'by-rnak'" in result.err
     assert cluster.run("scontrol show job | grep -c JobId").out == jobs
 
 

@@ -154,7 +154,7 @@ def test_without_its_own_words_it_takes_those_of_the_variable(lab):
     assert cluster.uses(cluster.run(f"SLURM_GPU_REMAP=per-task {step} --remap repair task-report")) == [HELD] * 4
     assert cluster.uses(cluster.run(f"SLURM_GPU_REMAP= {step} task-report")) == [HELD] * 4
     wrong = cluster.run("SLURM_GPU_REMAP=pre-task gpu-remap exec true", check=False)
-    assert wrong.code == 2 and "SLURM_GPU_REMAP: unknown word" in wrong.err
+    assert wrong.code == 2 and "SLURM_GPU_REMAP: unknown mode or option" in wrong.err
 
 
 @pytest.mark.any_release

@@ -166,7 +166,7 @@ def test_a_forged_option_is_refused(lab):
     cluster = lab(plugstack=f"required {PLUGIN}")
     forged = "SLURM_SPANK__SLURM_SPANK_OPTION_gpu_remap_gpu_remap=$'\\e[2J\\xff'"
     result = cluster.run(f"salloc -Q --gpus=1 env {forged} srun true", check=False)
-    assert result.code != 0 and r"unknown word '\u{1b}[2J" in result.messages[0]
+    assert result.code != 0 and r"unknown mode or option '\u{1b}[2J" in result.messages[0]
     assert cluster.run(f"{forged} srun -Q --gpus=1 true").err == "", "a new job takes no flag from another"
 
 

@@ -550,7 +550,16 @@ fn a_script_as_the_program_is_no_finding() {
 
 #[test]
 fn explain_takes_fewer_tasks_the_larger_the_node_is() {
-    let node = gres_mapper::snapshot::Snapshot::new(gres_mapper::Node::uniform(128), None);
+    use gres_mapper::{DeviceMinor, Gpu, Node, PciAddress, Vendor};
+    let gpu = |n: u16| {
+        Gpu::new(
+            Vendor::Nvidia,
+            DeviceMinor(n.into()),
+            PciAddress::new(0, (n + 1) << 8),
+        )
+    };
+    let node =
+        gres_mapper::snapshot::Snapshot::new(Node::with_gpus((0..128).map(gpu).collect()), None);
     let snapshot = serde_json::to_vec(&node).unwrap();
     assert_eq!(run("explain --snapshot - -n64", &snapshot).0, 0);
     let (code, _, said) = run("explain --snapshot - -n65", &snapshot);

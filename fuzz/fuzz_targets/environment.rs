@@ -31,11 +31,11 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], &str)| {
             .filter(move |bit| (mask >> bit) & 1 == 1)
             .map(GresIndex)
     };
-    let mut node = Node::uniform(8);
+    let mut node = gres_mapper::examples::node("reversed8").unwrap();
     (node.constrained, node.ports) = (shape & 1 == 0, vec![Port::new("mlx5_0", 1, 200)]);
     let mut step = Step::new(of(held).collect(), usize::from(shape >> 4) + 1);
-    (step.sharing, step.slurm) = (Some(shape & 2 == 0), Some(SlurmVersion::new(24, 11, 5)));
-    (step.gpus_per_task, step.env) = (gpus_per_task(&env), env.clone());
+    (step.options.sharing, step.host.slurm) = (Some(shape & 2 == 0), Some(SlurmVersion::new(24, 11, 5)));
+    (step.options.gpus_per_task, step.env) = (gpus_per_task(&env), env.clone());
     let words = [
         "repair,nic",
         "by-rank,nic,verbose",

@@ -1,6 +1,10 @@
 //! How long planning takes. Run with `cargo bench -p gres-mapper`.
 
+#[path = "../tests/fixtures/mod.rs"]
+mod fixtures;
+
 use divan::{Bencher, black_box};
+use fixtures::uniform;
 use gres_mapper::{CpuSet, Domain, Node, Request, Step};
 
 /// Bound tasks on a whole node of 8 NUMA domains, whose GPUs run against its CPUs.
@@ -11,7 +15,7 @@ fn facts(tasks: u32, gpus: u8) -> (Node, Step) {
     let far = |from: u32, to: u32| {
         [32, 12, 10][usize::from(from / 4 == to / 4) + usize::from(from == to)]
     };
-    let mut node = Node::uniform(gpus);
+    let mut node = uniform(gpus);
     node.domains = (0..8)
         .map(|id| Domain::new(id, part(id, 8), (0..8).map(|to| far(id, to)).collect()))
         .collect();
@@ -23,8 +27,8 @@ fn facts(tasks: u32, gpus: u8) -> (Node, Step) {
         node.indexed().map(|(index, _)| index).collect(),
         tasks as usize,
     );
-    step.cpus = (0..tasks).map(|task| part(task, tasks)).collect();
-    step.allocated_cpus = (0..CPUS).collect();
+    step.set_task_cpus((0..tasks).map(|task| part(task, tasks)).collect());
+    step.cpus.allocated = Some((0..CPUS).collect());
     node.cores = (0..CPUS / 2).map(|core| part(core, CPUS / 2)).collect();
     (node, step)
 }

@@ -34,52 +34,77 @@
 //! let ordinal: gres_mapper::Ordinal = gres_mapper::GresIndex(7);
 //! ```
 //!
-//! What these pages show is the stable API. The hidden items serve the plugin and the command.
+//! These pages show the stable API. The feature `internals` exposes the rest to the plugin and the command.
+//! That part can change in any release.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
+// The library, the plugin and the command each use only a part of the internals.
+#![cfg_attr(
+    not(all(feature = "internals", feature = "srun")),
+    allow(dead_code, unused_imports)
+)]
 
-#[doc(hidden)]
-pub mod default;
 pub mod examples;
-#[doc(hidden)]
-pub mod inference;
-#[doc(hidden)]
-pub mod mapping;
 mod model;
-#[doc(hidden)]
-pub mod placement;
-#[doc(hidden)]
-pub mod runtime;
-#[doc(hidden)]
-pub mod slurm;
 #[cfg(feature = "serde")]
 pub mod snapshot;
-#[cfg(feature = "srun")]
-#[doc(hidden)]
-pub mod srun;
-#[doc(hidden)]
-pub mod stock;
 
-#[doc(hidden)]
-pub use mapping::{Mapping, Plan, plan};
+#[cfg(feature = "internals")]
+pub mod default;
+#[cfg(not(feature = "internals"))]
+mod default;
+#[cfg(feature = "internals")]
+pub mod mapping;
+#[cfg(not(feature = "internals"))]
+mod mapping;
+#[cfg(feature = "internals")]
+pub mod placement;
+#[cfg(not(feature = "internals"))]
+mod placement;
+#[cfg(feature = "internals")]
+pub mod runtime;
+#[cfg(not(feature = "internals"))]
+mod runtime;
+#[cfg(feature = "internals")]
+pub mod slurm;
+#[cfg(not(feature = "internals"))]
+mod slurm;
+
+// The plugin is built without `srun`, and so without the model of Slurm and the inference of `exec`.
+#[cfg(all(feature = "srun", feature = "internals"))]
+pub mod inference;
+#[cfg(all(feature = "srun", feature = "internals"))]
+pub mod srun;
+#[cfg(all(feature = "srun", not(feature = "internals")))]
+mod srun;
+#[cfg(all(feature = "srun", feature = "internals"))]
+pub mod stock;
+#[cfg(all(feature = "srun", not(feature = "internals")))]
+mod stock;
+
 pub use model::cpus::CpuSet;
-#[doc(hidden)]
-pub use model::environment::{Change, Environment};
 pub use model::error::{Error, ErrorKind};
 pub use model::node::{DeviceFile, Domain, Gpu, Gres, Locality, Node, Port};
 pub use model::numbers::{DeviceMinor, GresIndex, GresSet, List, Ordinal, PciAddress};
 pub use model::request::{Mode, Request};
-#[doc(hidden)]
-pub use model::site::{Action, SiteDefault, SiteSettings};
-pub use model::step::SlurmVersion;
-#[doc(hidden)]
-pub use model::step::{DaemonOwner, MpsFacts, Step, StepKind, Task};
-#[doc(hidden)]
-pub use model::tally::SharedMemory;
 pub use model::vendor::{Selector, Vendor};
-#[doc(hidden)]
-pub use model::{text, variables};
+pub use model::version::SlurmVersion;
 #[cfg(feature = "srun")]
-#[doc(inline)]
 pub use srun::{Launch, LaunchedTask, Srun};
+
+mod internals {
+    pub use crate::mapping::{Mapping, Plan, plan};
+    pub use crate::model::environment::{Change, Environment};
+    pub use crate::model::site::{Action, SiteDefault, SiteSettings};
+    pub use crate::model::step::{
+        FirstNode, ForkedTasks, Host, Step, StepCpus, StepKind, StepOptions,
+    };
+    pub use crate::model::tally::SharedMemory;
+    pub use crate::model::task::{DaemonOwner, MpsFacts, Task};
+    pub use crate::model::{text, variables};
+}
+#[cfg(feature = "internals")]
+pub use internals::*;
+#[cfg(not(feature = "internals"))]
+use internals::*;

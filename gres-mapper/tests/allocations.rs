@@ -2,9 +2,13 @@
 
 mod oracle;
 
+mod fixtures;
+
+use fixtures::{unbound_task, uniform};
 use std::cell::RefCell;
 use std::collections::HashMap;
 
+use gres_mapper::slurm::verify_others_are_closed;
 use gres_mapper::{
     DeviceFile, DeviceMinor, Domain, Gpu, Gres, GresIndex, Node, PciAddress, Srun, Step, Task,
     Vendor,
@@ -278,7 +282,7 @@ fn every_subset_of_sixteen_with_every_number_of_tasks() {
 
 #[test]
 fn facts_that_do_not_fit_are_an_error_and_never_a_guess() {
-    let (node, step) = (Node::uniform(4), Step::new("1,3".parse().unwrap(), 2));
+    let (node, step) = (uniform(4), Step::new("1,3".parse().unwrap(), 2));
     let refusal = |step: &Step, open: &[u32]| {
         let task = Task::new(0, open.iter().map(file).collect(), step.env.clone());
         gres_mapper::plan(&node, step, Default::default())
@@ -290,7 +294,7 @@ fn facts_that_do_not_fit_are_an_error_and_never_a_guess() {
     assert!(refusal(&Step::new("4".parse().unwrap(), 1), &[]).contains("Slurm lists 4 GPUs"));
     assert!(refusal(&Step::new("0".parse().unwrap(), 0), &[0]).contains("not 0"));
     assert!(
-        step.verify(&node, &[1, 2, 3].map(|minor| file(&minor)))
+        verify_others_are_closed(&step, &node, &[1, 2, 3].map(|minor| file(&minor)))
             .unwrap_err()
             .to_string()
             .contains("also open GPU 2")
@@ -319,7 +323,7 @@ fn a_step_with_two_vendors_is_refused() {
 
 #[test]
 fn fastest_first_hides_the_ordinals_of_two_models() {
-    let (mut node, mut step) = (Node::uniform(2), Step::new("0-1".parse().unwrap(), 2));
+    let (mut node, mut step) = (uniform(2), Step::new("0-1".parse().unwrap(), 2));
     for (gpu, name) in node.gpus.iter_mut().zip(["slow", "fast"]) {
         (gpu.model, gpu.uuid) = (name.to_owned(), Some(format!("GPU-{name}")));
     }
@@ -328,7 +332,7 @@ fn fastest_first_hides_the_ordinals_of_two_models() {
         let mut env = step.env.clone();
         env.apply(
             gres_mapper::plan(&node, &step, words.parse()?)?
-                .task(1)?
+                .map(&unbound_task(&node, &step, 1))?
                 .changes(),
         );
         Ok::<_, gres_mapper::Error>(env.get("CUDA_VISIBLE_DEVICES").map(str::to_owned))

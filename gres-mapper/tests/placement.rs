@@ -1,10 +1,13 @@
 //! Placement against brute force, and against the maps that sites wrote for their own nodes.
 
+mod fixtures;
+
+use fixtures::{unbound_task, uniform};
 use gres_mapper::{CpuSet, Domain, GresIndex, Node, PciAddress, Port, Step};
 
 /// A node whose CPU N is NUMA domain N.
 fn node(numa: &[u32], distances: &[Vec<u8>]) -> Node {
-    let mut node = Node::uniform(numa.len() as u8);
+    let mut node = uniform(numa.len() as u8);
     node.gpus
         .iter_mut()
         .zip(numa)
@@ -30,7 +33,7 @@ fn step(held: &[usize], cpus: &[u32]) -> Step {
         held.iter().map(|index| GresIndex(*index as u32)).collect(),
         cpus.len(),
     );
-    step.cpus = cpus.iter().map(|cpu| CpuSet::from_iter([*cpu])).collect();
+    step.set_task_cpus(cpus.iter().map(|cpu| CpuSet::from_iter([*cpu])).collect());
     step
 }
 
@@ -39,7 +42,7 @@ fn seen(node: &Node, step: &Step, words: &str) -> Vec<Vec<usize>> {
     let plan = gres_mapper::plan(node, step, words.parse().unwrap()).unwrap();
     (0..step.tasks)
         .map(|rank| {
-            plan.task(rank)
+            plan.map(&unbound_task(node, step, rank))
                 .unwrap()
                 .indices()
                 .iter()
@@ -223,7 +226,7 @@ fn a_task_with_several_gpus_gets_ones_behind_one_switch() {
 #[test]
 fn tasks_keep_the_count_that_they_asked_for() {
     let mut step = step(&[0, 1, 2, 3], &[1, 0]);
-    step.gpus_per_task = Some(1);
+    step.options.gpus_per_task = Some(1);
     assert_eq!(
         seen(&node(&[0, 0, 1, 1], &sockets(2, 1)), &step, "per-task"),
         [[2], [0]]
@@ -259,7 +262,7 @@ fn tasks_spread_over_equally_near_ports_of_the_compute_fabric() {
     let step = step(&[0, 1, 2, 3], &[0; 4]);
     let plan = gres_mapper::plan(&node, &step, "per-task,nic".parse().unwrap()).unwrap();
     let card = |rank: usize| {
-        let mapping = plan.task(rank).unwrap();
+        let mapping = plan.map(&unbound_task(&node, &step, rank)).unwrap();
         mapping
             .changes()
             .iter()

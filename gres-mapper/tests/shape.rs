@@ -1,4 +1,4 @@
-//! What keeps the source readable: the order of its folders, the table of variables, and the hidden modules.
+//! Rules that keep the source readable: the direction of imports, the table of variables, and the stable API.
 
 use std::fs;
 use std::path::Path;
@@ -32,7 +32,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 }
 
 #[test]
-fn folders_depend_in_one_direction() {
+fn directories_depend_in_one_direction() {
     for (height, layer) in LAYERS.iter().enumerate() {
         for directory in *layer {
             let code = code(format!("src/{directory}"));
@@ -89,11 +89,67 @@ fn every_variable_that_the_plugin_could_meet_is_in_the_table() {
 }
 
 #[test]
-fn the_documentation_shows_only_the_stable_modules() {
+fn only_the_stable_modules_are_public_without_the_feature_internals() {
     let lines: Vec<&str> = LIB.lines().collect();
-    let shown = lines
+    let public = lines
         .windows(2)
-        .filter(|pair| pair[0] != "#[doc(hidden)]")
+        .filter(|pair| !pair[0].contains(r#"feature = "internals""#))
         .filter_map(|pair| pair[1].strip_prefix("pub mod "));
-    assert_eq!(shown.collect::<Vec<_>>(), ["examples;", "snapshot;"]);
+    assert_eq!(public.collect::<Vec<_>>(), ["examples;", "snapshot;"]);
+    assert!(!code("src").contains("doc(hidden)"));
+}
+
+/// The names that a module's code reaches through `prefix`, such as `step` for `crate::mapping::step::...`.
+fn used_below(code: &str, prefix: &str) -> Vec<String> {
+    let paths = code.split(prefix).skip(1);
+    let first_names = paths.map(|path| match path.strip_prefix('{') {
+        Some(_) => path.split(';').next().unwrap(),
+        None => words(path).next().unwrap(),
+    });
+    first_names.flat_map(words).map(str::to_owned).collect()
+}
+
+#[test]
+fn the_stages_of_the_mapping_depend_in_one_direction() {
+    const STAGES: [&str; 5] = ["restore", "plan", "task", "options", "step"];
+    for (height, stage) in STAGES.iter().enumerate() {
+        let code = code(format!("src/mapping/{stage}"));
+        assert!(!code.contains("super::super"), "{stage}");
+        // What `mapping` exports again could come from any stage.
+        for used in used_below(&code, "crate::mapping::") {
+            assert!(
+                !STAGES[height..].contains(&used.as_str()),
+                "{stage} uses {used}"
+            );
+        }
+        for path in code.split("crate::mapping::").skip(1) {
+            let first = words(path).next().unwrap();
+            assert!(
+                STAGES.contains(&first),
+                "{stage} must name the stage of {first}"
+            );
+        }
+    }
+}
+
+#[test]
+fn the_modules_of_the_command_depend_in_one_direction() {
+    const MODULES: [&str; 9] = [
+        "verdict.rs",
+        "sigpipe.rs",
+        "rendezvous.rs",
+        "inventory.rs",
+        "machine.rs",
+        "process",
+        "output",
+        "runtimes",
+        "commands",
+    ];
+    let name = |path: &str| path.trim_end_matches(".rs").to_owned();
+    for (height, module) in MODULES.iter().enumerate() {
+        let later: Vec<_> = MODULES[height + 1..].iter().copied().map(name).collect();
+        for used in used_below(&code(format!("../cli/src/{module}")), "crate::") {
+            assert!(!later.contains(&used), "{module} uses {used}");
+        }
+    }
 }

@@ -3,7 +3,6 @@
 //! It never opens a GPU and makes no decisions. It only reads, but for [`affinity::bind`], with which a task
 //! moves itself, [`env_file::in_home`] and [`mps`]. It serves the plugin and the command, and may change in any release.
 
-#![doc(hidden)]
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
 

@@ -16,7 +16,7 @@ struct Span {
 
 enum Part<'a> {
     Text(&'a str),
-    Meaning(Vec<Span>),
+    Numbers(Vec<Span>),
 }
 
 impl Span {
@@ -54,7 +54,7 @@ impl Part<'_> {
     fn count(&self) -> u64 {
         match self {
             Self::Text(_) => 1,
-            Self::Meaning(spans) => spans.iter().map(Span::count).fold(0, u64::saturating_add),
+            Self::Numbers(spans) => spans.iter().map(Span::count).fold(0, u64::saturating_add),
         }
     }
 
@@ -62,7 +62,7 @@ impl Part<'_> {
     fn nth(&self, mut position: u64) -> String {
         let spans = match self {
             Self::Text(text) => return (*text).to_owned(),
-            Self::Meaning(spans) => spans,
+            Self::Numbers(spans) => spans,
         };
         for span in spans {
             if position < span.count() {
@@ -85,7 +85,7 @@ impl fmt::Display for Part<'_> {
         };
         match self {
             Self::Text(text) => f.write_str(text),
-            Self::Meaning(spans) => write!(f, "[{}]", listed(spans.iter().map(spelt))),
+            Self::Numbers(spans) => write!(f, "[{}]", listed(spans.iter().map(spelt))),
         }
     }
 }
@@ -124,7 +124,7 @@ fn each_item(list: &str, mut visit: impl FnMut(&[Part]) -> Result<(), Error>) ->
         }
         if let Some(after) = after.strip_prefix('[') {
             let (inside, after) = after.split_once(']').ok_or_else(refusal)?;
-            parts.push(Part::Meaning(
+            parts.push(Part::Numbers(
                 inside
                     .split(',')
                     .map(span)
@@ -208,12 +208,12 @@ pub fn without(list: &str, name: &str) -> Result<String, Error> {
         let item: String = parts.iter().map(Part::to_string).collect();
         match parts {
             _ if !item_matches(parts, name) => items.push(item),
-            [Part::Text(prefix), Part::Meaning(spans)] => {
+            [Part::Text(prefix), Part::Numbers(spans)] => {
                 let digits = &name[prefix.len()..];
                 let others: Vec<Span> =
                     spans.iter().flat_map(|span| span.without(digits)).collect();
                 if !others.is_empty() {
-                    items.push(format!("{prefix}{}", Part::Meaning(others)));
+                    items.push(format!("{prefix}{}", Part::Numbers(others)));
                 }
             }
             _ => items.extend(expand(&item)?.into_iter().filter(|other| other != name)),
@@ -226,7 +226,7 @@ pub fn without(list: &str, name: &str) -> Result<String, Error> {
 fn after<'a>(part: &Part, name: &'a str) -> Vec<&'a str> {
     match part {
         Part::Text(text) => name.strip_prefix(text).into_iter().collect(),
-        Part::Meaning(spans) => {
+        Part::Numbers(spans) => {
             let lengths = 1..=name.bytes().take_while(u8::is_ascii_digit).count().min(20);
             lengths
                 .filter(|&n| spans.iter().any(|span| span.number(&name[..n]).is_some()))
@@ -254,7 +254,7 @@ pub fn expand(list: &str) -> Result<Vec<String>, Error> {
         for part in parts {
             let endings: Vec<String> = match part {
                 Part::Text(text) => vec![(*text).to_owned()],
-                Part::Meaning(spans) => (spans.iter())
+                Part::Numbers(spans) => (spans.iter())
                     .flat_map(|span| {
                         (span.first..=span.last)
                             .map(|number| format!("{number:0width$}", width = span.width))

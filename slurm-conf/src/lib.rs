@@ -2,7 +2,6 @@
 //!
 //! It serves the plugin and the command, and may change in any release.
 
-#![doc(hidden)]
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
 

@@ -1,6 +1,6 @@
 //! `slurm.conf`, `cgroup.conf`, `plugstack.conf`, and what `AutoDetect` makes of `gres.conf`.
 
-use gres_mapper::{DeviceMinor, Node, Selector};
+use gres_mapper::{DeviceMinor, Selector};
 use slurm_conf::{
     Detected, GresConf, PlugstackLine, SlurmConf, constrains_devices, managed_gpus, plugstack_lines,
 };
@@ -58,7 +58,15 @@ fn the_lines_of_plugstack_conf() {
 
 #[test]
 fn detected_gpus_stand_in_the_order_of_their_method_and_match_their_lines() {
-    let mut gpus = Node::uniform(3).gpus;
+    let mut gpus = (0..3)
+        .map(|n| {
+            gres_mapper::Gpu::new(
+                gres_mapper::Vendor::Nvidia,
+                gres_mapper::DeviceMinor(n.into()),
+                gres_mapper::PciAddress::new(0, (n + 1_u16) << 8),
+            )
+        })
+        .collect::<Vec<_>>();
     for (gpu, (minor, model)) in gpus
         .iter_mut()
         .zip([(2, "Tesla T4"), (0, "A100"), (1, "A100")])

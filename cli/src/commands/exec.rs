@@ -126,7 +126,7 @@ fn outcome(
     let is_done = process
         .own_record()
         .is_some_and(|record| record.request == request);
-    if is_done || !request.mode.maps() {
+    if is_done || !request.mode().maps() {
         return untouched;
     }
     let here = read_node(process, request, probe);
@@ -146,7 +146,7 @@ fn outcome(
     };
     let env = process.without_own_mapping();
     host.mps.reaches = mps::running_daemon(&env);
-    if request.mps {
+    if request.mps() {
         host.mps.directory_prefix = mps::directory_prefix(&env, &step_name(process));
         host.mps.is_out_of_reach = hides_mps(program, &env);
     }
@@ -156,16 +156,13 @@ fn outcome(
         .get("MASTER_ADDR")
         .is_some_and(|address| !address.is_empty());
     if request.torch && is_task_of_step && !has_address {
-        if let Some((name, address)) = process::ask::first_node(process) {
-            host.first_node = Some(name);
-            host.first_address = address;
-        }
+        host.first_node = process::ask::first_node(process);
     }
     process.outcome(here.as_ref().map_err(Clone::clone), request, host)
 }
 
 fn read_node(process: &Process, request: Request, probe: &Probe) -> Result<NodeView, Error> {
-    let mut here = process::node_view_in_reach(probe, process, request.mode.places())?;
+    let mut here = process::node_view_in_reach(probe, process, request.mode().places())?;
     if here.node.gpus.is_empty() && (process.slurm.is_none() || process.gpu_count() > 0) {
         return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
     }

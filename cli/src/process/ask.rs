@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use gres_mapper::inference::Process;
-use gres_mapper::{Environment, GresSet};
+use gres_mapper::{Environment, FirstNode, GresSet};
 
 use crate::rendezvous::meet;
 
@@ -71,11 +71,11 @@ pub(super) fn jobs_gpus(env: &Environment) -> Option<GresSet> {
 }
 
 /// The name of the node that has the step's task 0, and its address if that name does not resolve.
-pub fn first_node(process: &Process) -> Option<(String, Option<String>)> {
+pub fn first_node(process: &Process) -> Option<FirstNode> {
     let env = &process.env;
     let told = first_node_by_variables(env);
     if let Some(name) = told.as_ref().filter(|name| resolves(name)) {
-        return Some((name.clone(), None));
+        return Some(FirstNode::named(name));
     }
     meet(process, "first node", (), |_| {
         // A container may lack Slurm's commands.
@@ -87,7 +87,7 @@ pub fn first_node(process: &Process) -> Option<(String, Option<String>)> {
         } else {
             address_of(&name, env)
         };
-        Some((name, address))
+        Some(FirstNode { name, address })
     })
 }
 

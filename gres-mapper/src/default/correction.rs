@@ -102,7 +102,7 @@ impl StepLists {
             env: facts.env.clone(),
             confinement,
             sharing: facts.launch.as_ref().map(|launch| launch.sharing),
-            sharing_gives_positions: facts.version.is_some_and(|version| {
+            sharing_gives_positions: facts.host.slurm.is_some_and(|version| {
                 version >= release::SHARING_BY_POSITION && release::is_checked(version)
             }),
             binds_by_index: has_mig || has_uuids,

@@ -1,6 +1,6 @@
 //! The CPUs that a process may share out with its peers. All of them must arrive at the same set.
 
-use super::NodeView;
+use super::node_view::NodeView;
 use crate::placement::of_some_gpus;
 use crate::slurm::{CpuFacts, drop_withheld_threads, threads_per_core};
 use crate::{CpuSet, Environment, GresIndex, Step, StepKind};
@@ -8,19 +8,21 @@ use crate::{CpuSet, Environment, GresIndex, Step, StepKind};
 /// Gives a step, whose tasks' affinities are known, as many CPUs as can be proved to be its own.
 pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
     // Slurm's masks lie within the step, but under `--cpu-bind=cores` they may be only a small part of it.
-    let masks: CpuSet = step.cpus.iter().flat_map(CpuSet::iter).collect();
+    let masks: CpuSet = step.task_cpus().iter().flat_map(CpuSet::iter).collect();
     let has_one_mask = env
         .get("SLURM_CPU_BIND_LIST")
         .is_some_and(|list| !list.contains(','));
     let counted = env.number("SLURM_CPUS_ON_NODE");
     let allocated = match if_within(&here.cpus.cpuset, counted) {
-        Some(all) if masks.is_empty() || !has_one_mask || step.typed_cpu_bind.is_some() => all,
+        Some(all) if masks.is_empty() || !has_one_mask || step.options.typed_cpu_bind.is_some() => {
+            all
+        }
         _ => masks.clone(),
     };
     // Under `--preserve-env` only the masks show that the step has one thread of each core.
     let is_on_first_threads =
         !masks.is_empty() && here.node.first_threads(&masks, Some(1)) == masks;
-    if is_on_first_threads && step.typed_cpu_bind.is_none() {
+    if is_on_first_threads && step.options.typed_cpu_bind.is_none() {
         step.env.set("SLURM_THREADS_PER_CORE", Some("1"));
     }
     let facts = CpuFacts {
@@ -61,16 +63,18 @@ pub(super) fn describe_workers(
 ) {
     let node = &here.node;
     let launchers = here.cpus.launchers.intersection(&here.cpus.cpuset);
-    step.job.job_has_all_cpus = !launchers.is_empty() && launchers == here.online;
+    step.cpus.job.has_all_cpus = !launchers.is_empty() && launchers == here.online;
     if step.kind == StepKind::Standalone {
-        step.allocated_cpus = launchers;
+        step.cpus.allocated = launchers.non_empty();
         return;
     }
     let counted = env.number("SLURM_CPUS_ON_NODE");
     let has_all_of_its_step =
         launchers == here.cpus.cpuset || counted == Some(launchers.len() as usize);
     let within = if_within(&launchers, counted).unwrap_or_default();
-    step.allocated_cpus = node.first_threads(&within, threads_per_core(env));
+    step.cpus.allocated = node
+        .first_threads(&within, threads_per_core(env))
+        .non_empty();
 
     // Other launchers may have the same CPUs, and the GPUs that this one was not given.
     let locality =
@@ -83,8 +87,13 @@ pub(super) fn describe_workers(
         .collect();
     let is_narrowed =
         chosen.len() == step.gpus.len() && (1..step_gpus.len()).contains(&chosen.len());
-    if is_narrowed && has_all_of_its_step && !within.is_empty() {
-        step.allocated_cpus = of_some_gpus(node, step, &localities, &chosen);
+    if is_narrowed && has_all_of_its_step {
+        let part = |all: &CpuSet| of_some_gpus(node, step, all, &localities, &chosen);
+        step.cpus.allocated = step
+            .cpus
+            .allocated
+            .as_ref()
+            .and_then(|all| part(all).non_empty());
     }
 }
 

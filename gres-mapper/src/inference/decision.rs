@@ -1,53 +1,57 @@
 //! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
 
-use super::{HostFacts, NodeView, Process, cpus};
-use crate::mapping::{Outcome, decide_task, leftovers, resolve_without_node};
-use crate::model::step::Inside;
+use super::inferred::Inferred;
+use super::node_view::{HostFacts, NodeView};
+use super::{Process, cpus};
+use crate::mapping::{Outcome, Plan, decide_task, leftovers, resolve_without_node};
 use crate::{
-    Environment, Error, ErrorKind, GresIndex, List, Request, Selector, Step, StepKind, Task,
+    Environment, Error, ErrorKind, GresIndex, GresSet, List, Request, Selector, Step, StepKind,
+    Task,
 };
 
 impl Process {
     /// The step and the task that this process is to be mapped as on the node `here`, with what its script chose.
-    fn as_chosen(&self, here: &NodeView, request: Request) -> Result<(Step, Task), Error> {
-        if request.spare_first && self.local_size() == 0 {
+    fn as_chosen(&self, here: &NodeView, request: Request) -> Result<Inferred, Error> {
+        if request.spare_first() && self.local_size() == 0 {
             let message =
                 "spare-first needs the number of this node's workers; export LOCAL_WORLD_SIZE";
             return Err(Error::new(ErrorKind::Ambiguous, message));
         }
         self.verify_lists(here)?;
-        let (mut step, mut task) = self.as_task(here)?;
-        if request.spare_last && self.local_size() == 0 {
-            // A worker beyond the GPUs is taken for the last.
-            task.rank = self.local_rank();
-            step.tasks = step.tasks.max(task.rank + 1);
+        let mut inferred = self.as_task(here)?;
+        if request.spare_last() && self.local_size() == 0 {
+            // A worker whose rank is beyond the GPUs is taken for the last one.
+            inferred.task.rank = self.local_rank();
+            inferred.step.tasks = inferred.step.tasks.max(self.local_rank() + 1);
         }
-        // HIP's list only indexes the one that is mapped.
+        // HIP's list only indexes ROCr's list, which is the one that we write.
         if self.scripts_selectors(here) != [Selector::Hip] {
-            if let Some(chosen) = self.narrowed(here, &step, &task) {
-                task.bound = Some(chosen);
-                task.is_narrowed = true;
+            if let Some(chosen) = self.narrowed(here, &inferred) {
+                inferred.overrides.bound_gpus = Some(chosen);
+                inferred.overrides.keeps_variables = true;
             }
         }
-        Ok((step, task))
+        Ok(inferred)
     }
 
     /// The same where the node cannot be read. Only an unbound task's variables list its step's GPUs.
-    fn as_unread(&self) -> (Step, Task) {
-        let mut task = Task::new(self.local_rank(), Vec::new(), self.env.clone());
-        let mut step = Step::unknown(self.local_size());
+    fn as_unread(&self) -> Inferred {
+        let task = Task::new(self.local_rank(), Vec::new(), self.env.clone());
+        let mut step = Step::new(GresSet::default(), self.local_size());
         step.env = self.without_leftovers();
         match (&self.slurm, self.worker) {
             (Some(slurm), None) => {
                 step = slurm.step(self);
-                if step.tres_bind.is_empty() && self.record.is_none() {
+                if step.options.tres_bind.is_empty() && self.record.is_none() {
                     step.gpus = slurm.listed_by_slurm(&self.env);
                 }
             }
-            (_, Some(worker)) => task.worker = Some(worker.launched(&self.env)),
+            (_, Some(_)) => {}
             (None, None) => step.kind = StepKind::Standalone,
         }
-        (step, task)
+        let mut inferred = Inferred::new(step, task);
+        inferred.overrides.worker = self.worker.map(|worker| worker.launched(&self.env));
+        inferred
     }
 
     /// What becomes of this process on the node `here`, or on one that could not be read.
@@ -58,28 +62,28 @@ impl Process {
         host: HostFacts,
     ) -> Outcome {
         let inferred = here.and_then(|here| Ok((&here.node, self.as_chosen(here, request)?)));
-        let (node, (mut step, mut task)) = match inferred {
+        let (
+            node,
+            Inferred {
+                mut step,
+                mut task,
+                overrides,
+            },
+        ) = match inferred {
             Ok((node, inferred)) => (Ok(node), inferred),
             Err(error) => (Err(error), self.as_unread()),
         };
-        step.driver = host.driver;
-        step.first_node = host.first_node;
-        step.first_address = host.first_address;
+        step.host.driver = host.driver;
+        step.options.first_node = host.first_node;
         task.env_file = host.env_file;
         task.mps = host.mps;
 
-        let plan = node.and_then(|node| crate::plan(node, &step, request));
+        let plan = node.and_then(|node| Plan::placed(node, &step, request, &overrides));
+        let plan = plan.as_ref().map_err(Clone::clone);
         let mode = plan
             .as_ref()
             .map_or(resolve_without_node(request, &step), |plan| plan.mode);
-        let mut outcome = decide_task(
-            request,
-            mode,
-            &step,
-            plan.as_ref().map_err(Clone::clone),
-            &task,
-        )
-        .outcome;
+        let mut outcome = decide_task(request, mode, &step, &overrides, plan, &task).outcome;
         if let Outcome::Start(start) = &mut outcome {
             start.changes.splice(..0, self.restored.clone());
         }
@@ -87,7 +91,7 @@ impl Process {
     }
 
     /// The step and the task that this process is to be mapped as.
-    pub fn as_task(&self, here: &NodeView) -> Result<(Step, Task), Error> {
+    pub fn as_task(&self, here: &NodeView) -> Result<Inferred, Error> {
         let Some(worker) = self.worker else {
             return self.as_lone_or_slurm_task(here);
         };
@@ -103,19 +107,19 @@ impl Process {
             ),
             size => (size, worker.rank),
         };
-        let (mut step, mut task) = self.sharing(shared_gpus, size, rank, here);
+        let mut inferred = self.sharing(shared_gpus, size, rank, here);
         if self.slurm.is_some() {
-            step.kind = StepKind::Tasks;
+            inferred.step.kind = StepKind::Tasks;
         }
         let step_gpus = self.of_slurm_task(here).unwrap_or_default();
-        cpus::describe_workers(&mut step, &step_gpus, &self.env, here);
-        task.worker = Some(worker.launched(&self.env));
+        cpus::describe_workers(&mut inferred.step, &step_gpus, &self.env, here);
+        inferred.overrides.worker = Some(worker.launched(&self.env));
         // Slurm bound the launcher, not its workers.
-        task.env.set("SLURMD_TRES_BIND", None);
-        Ok((step, task))
+        inferred.task.env.set("SLURMD_TRES_BIND", None);
+        Ok(inferred)
     }
 
-    pub(super) fn as_lone_or_slurm_task(&self, here: &NodeView) -> Result<(Step, Task), Error> {
+    pub(super) fn as_lone_or_slurm_task(&self, here: &NodeView) -> Result<Inferred, Error> {
         if let Some(task) = &self.slurm {
             return task.with_step(self, here);
         }
@@ -142,9 +146,11 @@ impl Process {
         if let Some(record) = &self.record {
             return Ok(record.seen.to_vec());
         }
-        let (step, task) = self.as_lone_or_slurm_task(here)?;
-        let plan = crate::plan(&here.node, &step, Request::default())?;
-        Ok(plan.map(&task)?.indices().to_vec())
+        let inferred = self.as_lone_or_slurm_task(here)?;
+        Ok(inferred
+            .map(&here.node, Request::default())?
+            .indices()
+            .to_vec())
     }
 
     /// The GPUs that the launcher had, less any that its script hid.
@@ -213,22 +219,20 @@ impl Process {
         size: usize,
         rank: usize,
         here: &NodeView,
-    ) -> (Step, Task) {
+    ) -> Inferred {
         let mut step = Step::new(shared_gpus.iter().copied().collect(), size);
         step.kind = StepKind::Standalone;
-        step.inside = Some(Inside {
-            has_indices: here.has_slurm_files || self.slurm.is_none(),
-            ..Inside::default()
-        });
-        step.allocated_cpus = here.cpus.own.clone();
+        step.cpus.allocated = here.cpus.own.clone().non_empty();
         step.env = self.without_leftovers();
         // What these choose is in the pool already.
         for selector in Selector::ALL {
             step.env.set(selector.name(), None);
         }
         let mut task = Task::new(rank, here.open.clone(), self.env.clone());
-        task.bound = Some(shared_gpus);
         task.cpus = here.cpus.own.clone();
-        (step, task)
+        let mut inferred = Inferred::new(step, task);
+        inferred.overrides.bound_gpus = Some(shared_gpus);
+        inferred.overrides.lacks_indices = self.slurm.is_some() && !here.has_slurm_files;
+        inferred
     }
 }

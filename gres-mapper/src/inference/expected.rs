@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{NodeView, Process};
+use super::Process;
+use super::node_view::NodeView;
 use crate::placement::{Nearness, Remedies};
 use crate::runtime::Device;
 use crate::slurm::{Binding, not_in_container};
-use crate::{Error, Gpu, GresIndex, Request, Selector, Step, Vendor};
+use crate::{Error, Gpu, GresIndex, GresSet, Request, Selector, Step, StepKind, Vendor};
 
 /// A GPU that Slurm allocated to the task.
 pub struct ExpectedGpu<'a> {
@@ -28,17 +29,19 @@ impl Process {
         if !here.has_slurm_files {
             return self.expected_without_files(here);
         }
-        let (step, mut task) = self.as_task(here)?;
-        let chosen = self.narrowed(here, &step, &task);
+        let mut inferred = self.as_task(here)?;
+        let chosen = self
+            .narrowed(here, &inferred)
+            .filter(|chosen| !chosen.is_empty());
         if let Some(record) = self.own_record() {
-            task.bound = Some(record.seen.to_vec());
+            inferred.overrides.bound_gpus = Some(record.seen.to_vec());
         }
-        // Several tasks that have each chosen are judged together.
-        if let Some(chosen) = chosen.filter(|chosen| step.keeps_all_gpus() && !chosen.is_empty()) {
-            task.bound = Some(chosen);
+        // A lone task may choose any of its GPUs. Several tasks that have each chosen some are judged together.
+        if chosen.is_some() && inferred.step.keeps_all_gpus() {
+            inferred.overrides.bound_gpus = chosen;
         }
         let node = &here.node;
-        let mapping = crate::plan(node, &step, Request::default())?.map(&task)?;
+        let mapping = inferred.map(node, Request::default())?;
         let mut expected = Vec::new();
         for allocated in &mapping.gpus {
             let gres = &node.gres[allocated.index.0 as usize];
@@ -173,11 +176,18 @@ impl Process {
     /// The GPUs that its program is expected to use, of those that it has now, and how near them it runs.
     pub fn own_gpus<'a>(&'a self, here: &'a NodeView) -> (Vec<&'a Gpu>, Option<Nearness>) {
         let (step, shared) = match self.as_task(here) {
-            Ok((step, _)) => {
-                let shared = step.gpu_count();
-                (step, shared)
+            Ok(mut inferred) => {
+                let shared = inferred.gpu_count();
+                // Slurm has confined a lone task to part of its step's GPUs. `cpus` would not move it.
+                if inferred.step.tasks == 1 && shared > inferred.step.gpus.len() {
+                    inferred.step.kind = StepKind::Launcher;
+                }
+                (inferred.step, shared)
             }
-            Err(_) => (Step::unknown(self.local_size()), self.gpu_count()),
+            Err(_) => (
+                Step::new(GresSet::default(), self.local_size()),
+                self.gpu_count(),
+            ),
         };
         let gpus = here
             .view(&self.env)

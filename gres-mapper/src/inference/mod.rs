@@ -5,6 +5,7 @@
 mod cpus;
 mod decision;
 mod expected;
+mod inferred;
 mod narrowed;
 mod node_view;
 mod peers;
@@ -13,6 +14,7 @@ mod uuids;
 mod worker;
 
 pub use expected::{ExpectedGpu, are_distributed};
+pub use inferred::Inferred;
 pub use node_view::{CpuView, HostFacts, NodeView};
 pub use peers::{PeerReport, PeerSummary};
 pub use task::SlurmTask;

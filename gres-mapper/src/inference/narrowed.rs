@@ -1,10 +1,20 @@
 //! A Slurm task whose script has chosen some of its GPUs, as for one run of a sweep.
 
-use super::{NodeView, Process};
+use super::Process;
+use super::inferred::Inferred;
+use super::node_view::NodeView;
 use crate::mapping::is_ours;
 use crate::slurm::Binding;
 use crate::text::printable;
-use crate::{Environment, Error, ErrorKind, GresIndex, Mapping, Request, Selector, Step, Task};
+use crate::{Environment, Error, ErrorKind, GresIndex, List, Request, Selector};
+
+/// What `repair` gives a Slurm task.
+struct WholeTask {
+    gpus: List<GresIndex>,
+    /// The number of devices that its runtime lists.
+    devices: usize,
+    env: Environment,
+}
 
 impl Process {
     /// The variables that select its GPUs and hold what a script put there.
@@ -14,16 +24,18 @@ impl Process {
         changed
     }
 
-    /// All the GPUs of the Slurm task.
-    fn whole<'a>(&self, here: &'a NodeView, step: &'a Step, task: &Task) -> Option<Mapping<'a>> {
-        let mut task = task.clone();
+    /// The mapping that `repair` gives the Slurm task, whatever its script has chosen since.
+    fn whole(&self, here: &NodeView, inferred: &Inferred) -> Option<WholeTask> {
+        let mut inferred = inferred.clone();
         if let Some(record) = &self.record {
-            task.bound = Some(record.seen.to_vec());
+            inferred.overrides.bound_gpus = Some(record.seen.to_vec());
         }
-        crate::plan(&here.node, step, Request::default())
-            .ok()?
-            .map(&task)
-            .ok()
+        let mapping = inferred.map(&here.node, Request::default()).ok()?;
+        Some(WholeTask {
+            gpus: mapping.indices(),
+            devices: mapping.ordinals().len(),
+            env: self.env.with(mapping.changes()),
+        })
     }
 
     /// The GPUs that `env` selects, if it names only those `step_gpus`.
@@ -45,12 +57,7 @@ impl Process {
 
     /// The GPUs that the variables select, if a script has made them a part of the task's own, or another order.
     /// A worker's are its launcher's choice, and are shared out.
-    pub(super) fn narrowed(
-        &self,
-        here: &NodeView,
-        step: &Step,
-        task: &Task,
-    ) -> Option<Vec<GresIndex>> {
+    pub(super) fn narrowed(&self, here: &NodeView, inferred: &Inferred) -> Option<Vec<GresIndex>> {
         if self.slurm.is_none() || self.worker.is_some() {
             return None;
         }
@@ -58,17 +65,17 @@ impl Process {
             .record
             .as_ref()
             .is_some_and(|record| record.bound.len() < record.shared_gpus.len());
-        if was_narrowed && Binding::of_task(&task.env) == Binding::None {
+        if was_narrowed && Binding::of_task(&inferred.task.env) == Binding::None {
             // An earlier `exec` found it so.
             return self.visible(here);
         }
         if self.scripts_selectors(here).is_empty() {
             return None;
         }
-        let whole = self.whole(here, step, task)?;
-        let chosen = self.selected_among(&whole.indices(), here, &self.env)?;
-        let has_all_devices = here.view(&self.env).devices.len() >= whole.ordinals().len();
-        (!has_all_devices || chosen != *whole.indices()).then_some(chosen)
+        let whole = self.whole(here, inferred)?;
+        let chosen = self.selected_among(&whole.gpus, here, &self.env)?;
+        let has_all_devices = here.view(&self.env).devices.len() >= whole.devices;
+        (!has_all_devices || chosen != *whole.gpus).then_some(chosen)
     }
 
     /// Fails if a script has named a GPU beyond the Slurm task's. Which one it meant cannot be told.
@@ -78,12 +85,12 @@ impl Process {
         if changed.is_empty() || !self.restored.is_empty() {
             return Ok(());
         }
-        let (step, task) = self.as_lone_or_slurm_task(here)?;
-        let Some(whole) = self.whole(here, &step, &task) else {
+        let inferred = self.as_lone_or_slurm_task(here)?;
+        let Some(whole) = self.whole(here, &inferred) else {
             return Ok(());
         };
         // Slurm's own variables may have the defect, so the script's are tried on the repaired ones.
-        let repaired = self.env.with(whole.changes());
+        let repaired = &whole.env;
         let mut tried = repaired.clone();
         let mut lists = Vec::new();
         for name in changed.iter().map(|selector| selector.name()) {
@@ -95,7 +102,7 @@ impl Process {
         }
         let step_gpus = match &self.record {
             Some(record) if self.worker.is_none() => record.shared_gpus.to_vec(),
-            _ => whole.indices().to_vec(),
+            _ => whole.gpus.to_vec(),
         };
         if self.selected_among(&step_gpus, here, &tried).is_some() {
             return Ok(());
@@ -110,7 +117,7 @@ impl Process {
         let message = format!(
             "{} names a GPU that is not the task's, which has the job's GPUs '{}'; {remedy}",
             lists.join(" with "),
-            whole.indices()
+            whole.gpus
         );
         Err(Error::new(ErrorKind::ForeignGpu, message))
     }

@@ -1,8 +1,8 @@
 //! What a process has gathered about its node.
 
-use super::PeerSummary;
+use super::peers::PeerSummary;
 use crate::runtime::{View, invalid_device_order};
-use crate::{CpuSet, DeviceFile, Environment, MpsFacts, Node, Vendor};
+use crate::{CpuSet, DeviceFile, Environment, FirstNode, MpsFacts, Node, Vendor};
 
 /// The node, and what of it this process can open.
 pub struct NodeView {
@@ -28,9 +28,7 @@ pub struct HostFacts {
     /// Whose driver the node has; `None` if it has two.
     pub driver: Option<Vendor>,
     /// The node of its step's task 0, if that was asked for.
-    pub first_node: Option<String>,
-    /// What reaches that node, where its name does not resolve.
-    pub first_address: Option<String>,
+    pub first_node: Option<FirstNode>,
     /// The path of `apptainer.env`.
     pub env_file: Option<String>,
     /// What it has found of MPS.

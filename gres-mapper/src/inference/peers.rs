@@ -1,8 +1,10 @@
 //! What a task that Slurm bound cannot tell alone, and learns from the node's others and from Slurm's commands.
 
-use super::{NodeView, Process};
+use super::Process;
+use super::node_view::NodeView;
+use crate::mapping::{Meaning, Overrides, likelier_meaning};
 use crate::slurm::Binding;
-use crate::{GresIndex, GresSet};
+use crate::{Gres, GresIndex, GresSet, Node, Step};
 
 /// What one task brings to the meeting.
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
@@ -88,4 +90,38 @@ pub(super) fn may_be_positions(listed_by_slurm: &[GresIndex], count: usize) -> b
     listed_by_slurm
         .iter()
         .all(|index| (index.0 as usize) < count)
+}
+
+impl PeerSummary {
+    /// Decides what the task's `own` numbers in `SLURM_STEP_GPUS` mean, where that needs the numbers of its peers.
+    pub(super) fn interpret(
+        &self,
+        own: &GresSet,
+        node: &Node,
+        step: &Step,
+        overrides: &mut Overrides,
+    ) {
+        // A task cannot see whether Slurm has UUIDs for MIG instances that are not its own.
+        let is_confined = node.constrained && !node.gres.iter().any(Gres::is_instance);
+        let has_uuids = node.gres.iter().any(|gres| gres.uuid.is_some());
+        if has_uuids || (is_confined && step.options.sharing != Some(true)) {
+            return;
+        }
+        let meaning = likelier_meaning(
+            &[&own[..], &self.listed_by_slurm].concat(),
+            &step.gpus,
+            is_confined,
+        );
+        overrides.meaning = Some(meaning);
+
+        let at_position = |number: &GresIndex| step.gpus.get(number.0 as usize);
+        let has_two_readings = may_be_positions(own, step.gpus.len())
+            && own.iter().any(|number| at_position(number) != Some(number));
+        if meaning == Meaning::Indices && has_two_readings && !node.constrained && !self.all_met {
+            overrides.doubt_about_meaning = Some(format!(
+                "the task keeps Slurm's GPUs {own}, which are wrong if the step has allow-task-sharing, and a late peer \
+                 left that unknown; drop allow-task-sharing, or start gpu-remap exec in all tasks at once"
+            ));
+        }
+    }
 }

@@ -1,8 +1,10 @@
 //! A Slurm step, as one of its tasks can see it.
 
+use super::inferred::Inferred;
+use super::node_view::NodeView;
 use super::peers::may_be_positions;
-use super::{NodeView, Process, cpus};
-use crate::model::step::Inside;
+use super::{Process, cpus};
+use crate::mapping::Overrides;
 use crate::slurm::{Binding, cpu_bind, gpus_per_task, not_in_container};
 use crate::{CpuSet, Environment, Error, ErrorKind, GresSet, Step, StepKind, Task};
 
@@ -49,11 +51,7 @@ impl SlurmTask {
         })
     }
 
-    pub(super) fn with_step(
-        &self,
-        process: &Process,
-        here: &NodeView,
-    ) -> Result<(Step, Task), Error> {
+    pub(super) fn with_step(&self, process: &Process, here: &NodeView) -> Result<Inferred, Error> {
         let env = &process.env;
         let node = &here.node;
         if env.get("SLURMD_NODENAME").is_none() {
@@ -82,24 +80,24 @@ impl SlurmTask {
                 self.listed_by_slurm(env)
             }),
         };
-        task.bound = process.record.as_ref().map(|record| record.bound.to_vec());
-        step.inside = Some(Inside {
-            unseen: if self.is_job {
+        let mut overrides = Overrides {
+            bound_gpus: process.record.as_ref().map(|record| record.bound.to_vec()),
+            unseen_gpus: if self.is_job {
                 0
             } else {
                 count.saturating_sub(step.gpus.len())
             },
-            has_only_own_gpus,
-            numbers_of_peers: here.peers.listed_by_slurm.clone(),
-            all_met: here.peers.all_met,
-            all_reach: here.peers.all_reach,
-            has_indices: here.has_slurm_files,
-        });
+            knows_only_bound_gpus: has_only_own_gpus,
+            none_is_confined: here.peers.all_reach,
+            lacks_indices: !here.has_slurm_files,
+            ..Overrides::default()
+        };
         if self.is_job {
             task.env.set("SLURMD_TRES_BIND", None);
         }
-        step.cpus = self.cpus(env, here).unwrap_or_default();
-        step.typed_cpu_bind = cpu_bind::typed_form_in_task(env, self.tasks, here.online.len());
+        step.set_task_cpus(self.cpus(env, here).unwrap_or_default());
+        step.options.typed_cpu_bind =
+            cpu_bind::typed_form_in_task(env, self.tasks, here.online.len());
         cpus::describe(&mut step, env, here);
         task.cpus = here.cpus.own.clone();
 
@@ -111,7 +109,7 @@ impl SlurmTask {
             && listed_by_slurm.len() < count
             && step.gpus.starts_with(listed_by_slurm);
         if node.constrained && !are_told_first_ones && !Binding::of_step(&step).names_gpus() {
-            step.sharing = (here.peers.all_reach
+            step.options.sharing = (here.peers.all_reach
                 || Binding::of_step(&step).confines_all_or_none(count))
             .then_some(true);
         }
@@ -120,23 +118,29 @@ impl SlurmTask {
             .iter()
             .any(|number| !step.gpus.contains(number));
         if !node.constrained && step.gpus.len() == count && names_others {
-            step.sharing = Some(true);
+            step.options.sharing = Some(true);
         }
-        Ok((step, task))
+        here.peers
+            .interpret(&self.listed_by_slurm(env), node, &step, &mut overrides);
+        Ok(Inferred {
+            step,
+            task,
+            overrides,
+        })
     }
 
     /// The step as its variables tell it, without its GPUs.
     pub(super) fn step(&self, process: &Process) -> Step {
         let env = &process.env;
-        let mut step = Step::unknown(self.tasks);
+        let mut step = Step::new(GresSet::default(), self.tasks);
         step.env = process.without_leftovers();
         let bound = Binding::of_task(env).gpus_per_task();
-        step.gpus_per_task = gpus_per_task(env).or(bound);
-        step.sharing = None;
+        step.options.gpus_per_task = gpus_per_task(env).or(bound);
+        step.options.sharing = None;
         if self.is_job {
             step.kind = StepKind::Launcher;
         } else {
-            step.tres_bind = env.get("SLURMD_TRES_BIND").unwrap_or("").to_owned();
+            step.options.tres_bind = env.get("SLURMD_TRES_BIND").unwrap_or("").to_owned();
         }
         step
     }

@@ -1,7 +1,8 @@
 //! Takes from a process's variables what Slurm's files may not say: that Slurm names GPUs by UUID.
 
 use super::Process;
-use crate::slurm::{MAX_GRES, adopt_uuids};
+use crate::model::numbers::MAX_GRES;
+use crate::slurm::adopt_uuids;
 use crate::{Gres, GresIndex, Node};
 
 /// Gives the node's GPUs the names that Slurm uses for them.

@@ -3,8 +3,7 @@
 use std::fmt;
 
 use crate::Environment;
-use crate::mapping::{Record, is_ours};
-use crate::model::step::WorkerFacts;
+use crate::mapping::{Record, WorkerFacts, is_ours};
 
 const TORCHRUN: &str = "torchrun";
 /// Name, local rank and local size. `torchrun` stands first, since `mpirun` may start it.

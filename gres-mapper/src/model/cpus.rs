@@ -34,6 +34,11 @@ impl CpuSet {
         self.0.is_empty()
     }
 
+    /// `None` for an empty set, which is how Slurm and the kernel report CPUs that they do not know.
+    pub(crate) fn non_empty(self) -> Option<Self> {
+        (!self.is_empty()).then_some(self)
+    }
+
     /// The number of CPUs that are in both sets.
     pub fn overlap(&self, other: &Self) -> u32 {
         self.0

@@ -6,7 +6,8 @@ use std::fmt;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Error {
     kind: ErrorKind,
-    message: String,
+    cause: String,
+    remedy: Option<String>,
 }
 
 /// What sort of thing went wrong.
@@ -34,31 +35,62 @@ pub enum ErrorKind {
 }
 
 impl Error {
-    /// An error with this text, which should name the cause and the remedy.
-    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+    /// An error with this cause, and no remedy yet.
+    pub fn new(kind: ErrorKind, cause: impl Into<String>) -> Self {
         Self {
             kind,
-            message: message.into(),
+            cause: cause.into(),
+            remedy: None,
         }
     }
 
-    /// What sort of thing went wrong.
+    /// Adds what the user or the administrator should do.
+    pub fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = Some(remedy.into());
+        self
+    }
+
+    /// Says where the error happened, such as a file and a line, in front of its cause.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.cause = format!("{place}: {}", self.cause);
+        self
+    }
+
+    /// The kind of the error.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
-    /// An [`ErrorKind::NodeMismatch`] with this cause, and the usual remedy.
+    /// What went wrong.
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
+    /// What to do about it. `None` where the cause already says that, as in "is not a list such as 0,2-3".
+    pub fn remedy(&self) -> Option<&str> {
+        self.remedy.as_deref()
+    }
+
+    pub(crate) fn invalid(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, cause).with_remedy(remedy)
+    }
+
+    pub(crate) fn ambiguous(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Ambiguous, cause).with_remedy(remedy)
+    }
+
     pub(crate) fn node_mismatch(cause: String) -> Self {
-        Self::new(
-            ErrorKind::NodeMismatch,
-            format!("{cause}; ask an administrator to run 'gpu-remap check' on this node"),
-        )
+        Self::new(ErrorKind::NodeMismatch, cause)
+            .with_remedy("ask an administrator to run 'gpu-remap check' on this node")
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        match &self.remedy {
+            Some(remedy) => write!(f, "{}; {remedy}", self.cause),
+            None => f.write_str(&self.cause),
+        }
     }
 }
 

@@ -9,6 +9,8 @@ pub(crate) mod request;
 pub(crate) mod site;
 pub(crate) mod step;
 pub(crate) mod tally;
+pub(crate) mod task;
 pub mod text;
 pub mod variables;
 pub(crate) mod vendor;
+pub(crate) mod version;

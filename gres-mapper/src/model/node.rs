@@ -36,18 +36,6 @@ pub struct Node {
 }
 
 impl Node {
-    /// A constrained node of `count` like NVIDIA GPUs whose index, minor and PCI order agree.
-    pub fn uniform(count: u8) -> Self {
-        let gpu = |n: u8| {
-            Gpu::new(
-                Vendor::Nvidia,
-                DeviceMinor(n.into()),
-                PciAddress::new(0, u16::from(n + 1) << 8),
-            )
-        };
-        Self::with_gpus((0..count).map(gpu).collect())
-    }
-
     /// A constrained node on which Slurm manages these GPUs, in this order, with its default flags.
     pub fn with_gpus(gpus: Vec<Gpu>) -> Self {
         let gres = gpus.iter().map(|gpu| Gres::new(vec![gpu.file()])).collect();

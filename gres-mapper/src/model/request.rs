@@ -4,9 +4,8 @@ use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
 
-use crate::model::numbers::List;
+use crate::Error;
 use crate::text::printable;
-use crate::{Error, ErrorKind};
 
 /// Which GPUs each task sees.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -72,76 +71,151 @@ impl fmt::Display for Mode {
     }
 }
 
-/// A mode and its options. Parses from words such as `by-rank,nic`; the default is `repair`.
+/// The value of `--gpu-remap`: a mode and its options. It parses from text such as `by-rank,nic`.
+/// The default is `repair` with no options.
+///
+/// The options that work in every mode are fields. The mode, and the options that depend on it, are methods.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Request {
-    /// Which GPUs each task sees.
-    pub mode: Mode,
+    mode: ModeWithOptions,
     /// Name GPUs by UUID.
     pub uuid: bool,
-    /// Bind each task to its share of the step's CPUs, those nearest its GPUs. Only for a mode that places.
-    pub cpus: bool,
-    /// Point UCX, MVAPICH or libfabric at the nearest network cards.
+    /// Point UCX, MVAPICH or libfabric at the nearest NICs.
     pub nic: bool,
     /// Export `LOCAL_RANK`.
     pub local_rank: bool,
-    /// Export `LOCAL_RANK`, `LOCAL_WORLD_SIZE`, `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`.
+    /// Export the variables of `torch.distributed`.
     pub torch: bool,
-    /// Under `per-task`, the first tasks on a node need no GPU, as many as an even division leaves over.
-    pub spare_first: bool,
-    /// The same for the last.
-    pub spare_last: bool,
-    /// Under `per-task`, the tasks that share an NVIDIA GPU get one MPS daemon for it.
-    pub mps: bool,
-    /// Report each task's mapping.
+    /// Print each task's mapping.
     pub verbose: bool,
-    /// Fail the task where the mapping cannot be established.
+    /// Stop a task that would otherwise get a warning.
     pub strict: bool,
 }
 
+/// A mode, with the options that only this mode allows.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+enum ModeWithOptions {
+    #[default]
+    Repair,
+    Off,
+    Audit,
+    ByRank {
+        cpus: bool,
+    },
+    Auto {
+        cpus: bool,
+    },
+    PerTask {
+        cpus: bool,
+        mps: bool,
+        spare: Option<Spare>,
+    },
+}
+
+/// Which of a node's tasks need no GPU.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Spare {
+    First,
+    Last,
+}
+
 impl Request {
-    /// The variable that stands in for the flag, for modules and profiles.
+    /// The variable that modules and profiles can export in place of the flag.
     pub const VARIABLE: &str = "SLURM_GPU_REMAP";
 
-    /// In the order of [`OPTIONS`].
-    fn options(&mut self) -> [&mut bool; 10] {
-        [
-            &mut self.uuid,
-            &mut self.nic,
-            &mut self.local_rank,
-            &mut self.verbose,
-            &mut self.strict,
-            &mut self.cpus,
-            &mut self.torch,
-            &mut self.spare_first,
-            &mut self.spare_last,
-            &mut self.mps,
-        ]
+    /// Which GPUs each task sees.
+    pub fn mode(self) -> Mode {
+        match self.mode {
+            ModeWithOptions::Repair => Mode::Repair,
+            ModeWithOptions::Off => Mode::Off,
+            ModeWithOptions::Audit => Mode::Audit,
+            ModeWithOptions::ByRank { .. } => Mode::ByRank,
+            ModeWithOptions::Auto { .. } => Mode::Auto,
+            ModeWithOptions::PerTask { .. } => Mode::PerTask,
+        }
+    }
+
+    /// Whether each task is bound to the CPUs nearest its GPUs.
+    pub fn cpus(self) -> bool {
+        use ModeWithOptions::{Auto, ByRank, PerTask};
+        matches!(
+            self.mode,
+            ByRank { cpus: true } | Auto { cpus: true } | PerTask { cpus: true, .. }
+        )
+    }
+
+    /// Whether the tasks that share an NVIDIA GPU get an MPS daemon.
+    pub fn mps(self) -> bool {
+        matches!(self.mode, ModeWithOptions::PerTask { mps: true, .. })
+    }
+
+    /// Whether the first tasks on a node need no GPU.
+    pub fn spare_first(self) -> bool {
+        self.spare() == Some(Spare::First)
+    }
+
+    /// Whether the last tasks on a node need no GPU.
+    pub fn spare_last(self) -> bool {
+        self.spare() == Some(Spare::Last)
+    }
+
+    fn spare(self) -> Option<Spare> {
+        match self.mode {
+            ModeWithOptions::PerTask { spare, .. } => spare,
+            _ => None,
+        }
+    }
+
+    /// The same request with `auto` replaced by `mode`, which is `by-rank` or `per-task`.
+    pub(crate) fn resolved(self, mode: Mode) -> Self {
+        let mode = match (self.mode, mode) {
+            (ModeWithOptions::Auto { cpus }, Mode::ByRank) => ModeWithOptions::ByRank { cpus },
+            (ModeWithOptions::Auto { cpus }, _) => ModeWithOptions::PerTask {
+                cpus,
+                mps: false,
+                spare: None,
+            },
+            (typed, _) => typed,
+        };
+        Self { mode, ..self }
+    }
+
+    /// The same request with the option `cpus`. Any mode but `by-rank` becomes `per-task`.
+    pub(crate) fn with_cpus(self) -> Self {
+        let mode = match self.mode {
+            ModeWithOptions::ByRank { .. } => ModeWithOptions::ByRank { cpus: true },
+            _ => ModeWithOptions::PerTask {
+                cpus: true,
+                mps: self.mps(),
+                spare: self.spare(),
+            },
+        };
+        Self { mode, ..self }
     }
 
     pub(crate) fn exports_local_rank(self) -> bool {
         self.local_rank || self.torch
     }
 
-    /// The local ranks that are not spare, of so many `tasks` on so many `gpus`.
+    /// The local ranks that get a GPU, on a node with this many `tasks` and `gpus`. The other ranks are spare.
     pub(crate) fn working_ranks(self, tasks: usize, gpus: usize) -> Range<usize> {
         let left_over = match gpus {
             _ if tasks <= gpus => 0,
-            // Any number of tasks divides evenly here.
+            // Any number of tasks divides evenly among one GPU, so one task is taken to be spare.
             1 => 1,
             _ => tasks % gpus.max(1),
         };
-        match (self.spare_first, self.spare_last) {
-            (true, _) => left_over..tasks,
-            (_, true) => 0..tasks - left_over,
-            _ => 0..tasks,
+        match self.spare() {
+            Some(Spare::First) => left_over..tasks,
+            Some(Spare::Last) => 0..tasks - left_over,
+            None => 0..tasks,
         }
     }
 
-    /// Whether the answer depends on NUMA domains and PCI bridges.
+    /// Whether the mapping depends on NUMA domains and PCI bridges.
     pub fn needs_topology(self) -> bool {
-        self.mode.places() || self.nic || self.verbose
+        self.mode().places() || self.nic || self.verbose
     }
 }
 
@@ -149,87 +223,118 @@ impl FromStr for Request {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let mut request = Self::default();
         // A bare flag on sbatch or salloc reaches their steps as "(null)".
         if text.is_empty() || text == "(null)" {
-            return Ok(request);
+            return Ok(Self::default());
         }
-        let mut named = None;
-        for word in text.split(',').map(str::trim) {
-            if let Some(at) = OPTIONS
+        let mut named_mode = None;
+        let mut options = Vec::new();
+        for part in text.split(',').map(str::trim) {
+            if let Some(option) = OPTIONS
                 .iter()
-                .position(|option| option.eq_ignore_ascii_case(word))
+                .find(|option| option.eq_ignore_ascii_case(part))
             {
-                *request.options()[at] = true;
+                options.push(*option);
             } else if let Some(&(_, mode)) = MODES
                 .iter()
-                .find(|(mode, _)| mode.eq_ignore_ascii_case(word))
+                .find(|(name, _)| name.eq_ignore_ascii_case(part))
             {
-                if let Some(first) = named.replace(mode).filter(|first| *first != mode) {
+                if let Some(first) = named_mode.replace(mode).filter(|first| *first != mode) {
                     return Err(refusal(&format!("'{first}' and '{mode}' are both modes")));
                 }
-                request.mode = mode;
             } else {
-                return Err(refusal(&format!("unknown word '{}'", printable(word))));
+                return Err(refusal(&format!(
+                    "unknown mode or option '{}'",
+                    printable(part)
+                )));
             }
         }
-        if request.cpus && !request.mode.places() {
-            let message = format!(
-                "cpus chooses CPUs and GPUs together, but {} keeps Slurm's choice of GPUs; \
-                 use by-rank,cpus or per-task,cpus",
-                request.mode
+        let has = |option| options.contains(&option);
+        Ok(Self {
+            mode: ModeWithOptions::new(named_mode.unwrap_or_default(), has)?,
+            uuid: has("uuid"),
+            nic: has("nic"),
+            local_rank: has("local-rank"),
+            torch: has("torch"),
+            verbose: has("verbose"),
+            strict: has("strict"),
+        })
+    }
+}
+
+impl ModeWithOptions {
+    /// `has` says whether an option was typed. Fails for an option that the mode does not allow.
+    fn new(mode: Mode, has: impl Fn(&'static str) -> bool) -> Result<Self, Error> {
+        let (cpus, mps) = (has("cpus"), has("mps"));
+        if cpus && !mode.places() {
+            let cause = format!(
+                "cpus chooses CPUs and GPUs together, but {mode} keeps Slurm's choice of GPUs"
             );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+            return Err(Error::invalid(cause, "use by-rank,cpus or per-task,cpus"));
         }
-        if request.mps && request.mode != Mode::PerTask {
-            let message = format!(
-                "mps needs each task to see only its own GPU, which {} does not give; use per-task,mps",
-                request.mode
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
-        }
-        let spare = match (request.spare_first, request.spare_last) {
-            (false, false) => return Ok(request),
+        let spare = match (has("spare-first"), has("spare-last")) {
             (true, true) => {
-                let message = "the spare tasks are either the first or the last; use one of spare-first and spare-last";
-                return Err(Error::new(ErrorKind::InvalidInput, message));
+                let cause = "the spare tasks are either the first or the last";
+                return Err(Error::invalid(
+                    cause,
+                    "use one of spare-first and spare-last",
+                ));
             }
-            (true, false) => "spare-first",
-            (false, true) => "spare-last",
+            (true, false) => Some(Spare::First),
+            (false, true) => Some(Spare::Last),
+            (false, false) => None,
         };
-        if request.mode != Mode::PerTask {
-            let message = format!(
-                "{spare} leaves tasks without a GPU of their own, which {} cannot; use per-task,{spare}",
-                request.mode
-            );
-            return Err(Error::new(ErrorKind::InvalidInput, message));
+        if mode != Mode::PerTask {
+            if let Some(option) = ["mps", "spare-first", "spare-last"]
+                .into_iter()
+                .find(|option| has(option))
+            {
+                let cause = format!(
+                    "{option} needs each task to see only its own GPU, and {mode} does not do that"
+                );
+                return Err(Error::invalid(cause, format!("use per-task,{option}")));
+            }
         }
-        Ok(request)
+        Ok(match mode {
+            Mode::Repair => Self::Repair,
+            Mode::Off => Self::Off,
+            Mode::Audit => Self::Audit,
+            Mode::ByRank => Self::ByRank { cpus },
+            Mode::Auto => Self::Auto { cpus },
+            Mode::PerTask => Self::PerTask { cpus, mps, spare },
+        })
     }
 }
 
 fn refusal(cause: &str) -> Error {
-    let modes = MODES.map(|(word, _)| word).join(", ");
+    let modes = MODES.map(|(name, _)| name).join(", ");
     let options = OPTIONS.join(", ");
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("{cause}; use at most one mode ({modes}) and any options ({options})"),
+    Error::invalid(
+        cause,
+        format!("use at most one mode ({modes}) and any options ({options})"),
     )
 }
 
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mode = self.mode.to_string();
-        let mut request = *self;
-        let options = OPTIONS
-            .into_iter()
-            .zip(request.options())
-            .filter(|(_, on)| **on)
-            .map(|(word, _)| word);
-        [mode.as_str()]
-            .into_iter()
-            .chain(options)
-            .collect::<List<_>>()
-            .fmt(f)
+        // In the order of `OPTIONS`.
+        let chosen = [
+            self.uuid,
+            self.nic,
+            self.local_rank,
+            self.verbose,
+            self.strict,
+            self.cpus(),
+            self.torch,
+            self.spare_first(),
+            self.spare_last(),
+            self.mps(),
+        ];
+        let mut options = OPTIONS
+            .iter()
+            .zip(chosen)
+            .filter(|(_, is_chosen)| *is_chosen);
+        self.mode().fmt(f)?;
+        options.try_for_each(|(option, _)| write!(f, ",{option}"))
     }
 }

@@ -126,7 +126,7 @@ impl Action {
     /// The user's `flag`, typed or exported, replaces the site's default.
     pub fn choose(flag: Option<Request>, default: SiteDefault) -> Self {
         match (flag, default) {
-            (Some(request), _) => match request.mode {
+            (Some(request), _) => match request.mode() {
                 Mode::Off => Self::Leave,
                 Mode::Audit => Self::Audit,
                 _ => Self::Map(request),

@@ -1,131 +1,95 @@
-//! The facts about one step on one node, and about one of its tasks.
+//! The facts about one step on one node. They become known in stages, and each stage has its own struct.
 
-use std::fmt;
-use std::str::FromStr;
+use crate::{CpuSet, Environment, GresSet, SlurmVersion, Vendor};
 
-use crate::model::numbers::{digits_in, stored_as_text};
-use crate::text::printable;
-use crate::{CpuSet, DeviceFile, Environment, Error, ErrorKind, GresIndex, GresSet, Vendor};
-
-/// What is the same for all of a step's tasks on one node.
+/// The facts that are the same for all of a step's tasks on one node.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Step {
-    /// The GPUs allocated to the step on this node.
+    /// The GPUs that Slurm has allocated to the step on this node.
     pub gpus: GresSet,
-    /// How many tasks it has on this node.
+    /// The number of the step's tasks on this node.
     pub tasks: usize,
     /// What those tasks are.
     pub kind: StepKind,
-    /// Each task's CPU affinity, by local rank. A task without one is equally near all GPUs.
-    pub cpus: Vec<CpuSet>,
-    /// How many GPUs each task asked for, if it said.
-    pub gpus_per_task: Option<usize>,
-    /// Whether `--gres-flags=allow-task-sharing` is in force, if known.
-    pub sharing: Option<bool>,
-    /// The Slurm that wrote the tasks' variables, if known. It matters only under sharing.
-    pub slurm: Option<SlurmVersion>,
-    /// The environment that the tasks start from, for the settings of the GPU runtimes.
+    /// The environment that the tasks start from.
     pub env: Environment,
-    /// All the CPUs that it may use on this node, which `cpus` shares out. Empty if they are not known.
-    pub allocated_cpus: CpuSet,
-    /// How many CPUs each task asked for, if it said.
-    pub cpus_per_task: Option<usize>,
-    /// The form of `--cpu-bind` that the user gave, such as `mask_cpu`, if it leaves Slurm no choice of CPUs.
-    pub typed_cpu_bind: Option<&'static str>,
-    /// The node of its task 0, if known.
-    pub first_node: Option<String>,
-    /// What reaches that node, where its name does not resolve.
-    pub(crate) first_address: Option<String>,
-    /// The value of `--tres-bind`, typed or implied.
-    pub(crate) tres_bind: String,
-    /// Whether its tasks can open all its GPUs whatever their binding, and the plugin is to select theirs.
+    /// Known in `srun`.
+    pub options: StepOptions,
+    /// Known at the start of `user_init`.
+    pub host: Host,
+    /// Read in `user_init`, if the mode or an option needs the CPUs.
+    pub cpus: StepCpus,
+    /// Decided at the end of `user_init`: whether gpu-remap selects each task's GPUs in place of Slurm's binding.
     pub(crate) is_lifted: bool,
-    /// By local rank, the GPUs that Slurm would have confined each task to. Empty if they are not known.
-    pub(crate) bound_gpus: Vec<GresSet>,
-    /// Whether the plugin does without the private interfaces of its Slurm.
-    pub(crate) is_unchecked: bool,
-    /// Whose driver the node has, which is known even where its GPUs cannot be read. `None` if it has two.
-    pub(crate) driver: Option<Vendor>,
-    /// Whether `AutoDetect` has found MIG instances on its node. It is asked only where that changes Slurm's numbers.
-    pub(crate) has_detected_mig: bool,
-    pub(crate) job: JobCpus,
-    pub(crate) inside: Option<Inside>,
+    /// Known after the last `task_post_fork`.
+    pub forked: Option<ForkedTasks>,
 }
 
-/// What differs where a step is inferred from inside one of its tasks, as by `exec`.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Inside {
-    /// How many more GPUs the step has than this task knows of.
-    pub unseen: usize,
-    /// Whether the step's GPUs are only those that Slurm bound to this task. Its peers may then know fewer.
-    pub has_only_own_gpus: bool,
-    /// All the numbers in the `SLURM_STEP_GPUS` of the node's tasks, as far as they have met.
-    pub numbers_of_peers: GresSet,
-    /// Whether they have all met.
-    pub all_met: bool,
-    /// Whether they have all met, and none is confined.
-    pub all_reach: bool,
-    /// False in a container without Slurm's files, where GRES indices are made up.
-    pub has_indices: bool,
+/// What a step's tasks are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StepKind {
+    /// The tasks of `srun`.
+    Tasks,
+    /// A batch script, an interactive shell or a daemon of `mpirun`.
+    Launcher,
+    /// Processes outside Slurm. They get none of Slurm's variables.
+    Standalone,
 }
 
-/// What a step could have had on its node, for advice on its CPUs.
+/// The options of `srun` that affect the mapping.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct JobCpus {
-    /// Those that it could use of its job's CPUs; empty if they are not known.
-    pub job_cpus: CpuSet,
-    pub job_has_all_cpus: bool,
-    /// That, or the job has all the GPUs and more CPUs than it asked for, as where some are set aside.
-    pub may_own_node: bool,
-    pub job_has_more_gpus: bool,
+pub struct StepOptions {
+    /// The value of `--tres-bind`, typed or implied. It is empty for a step without a binding.
+    pub tres_bind: String,
+    /// The number of GPUs that each task asked for.
+    pub gpus_per_task: Option<usize>,
+    /// Whether the step has `--gres-flags=allow-task-sharing`. `None` if `srun` did not forward its options.
+    pub sharing: Option<bool>,
+    /// The form of `--cpu-bind`, such as `mask_cpu`, if the user typed one that leaves Slurm no choice of CPUs.
+    pub typed_cpu_bind: Option<&'static str>,
+    /// The value of `--threads-per-core`.
     pub threads_per_core: Option<usize>,
+    /// The node that runs task 0.
+    pub first_node: Option<FirstNode>,
 }
 
-impl Step {
-    /// An ordinary step of unbound tasks.
-    pub fn new(gpus: GresSet, tasks: usize) -> Self {
+/// The node that runs a step's task 0.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct FirstNode {
+    /// Slurm's name for the node.
+    pub name: String,
+    /// The node's address, if its name does not resolve.
+    pub address: Option<String>,
+}
+
+impl FirstNode {
+    /// A node whose name resolves.
+    pub fn named(name: impl Into<String>) -> Self {
         Self {
-            gpus,
-            tasks,
-            kind: StepKind::Tasks,
-            cpus: Vec::new(),
-            gpus_per_task: None,
-            sharing: Some(false),
-            slurm: None,
-            env: Environment::default(),
-            allocated_cpus: CpuSet::default(),
-            cpus_per_task: None,
-            typed_cpu_bind: None,
-            first_node: None,
-            first_address: None,
-            tres_bind: String::new(),
-            is_lifted: false,
-            bound_gpus: Vec::new(),
-            is_unchecked: false,
-            driver: None,
-            has_detected_mig: false,
-            job: JobCpus::default(),
-            inside: None,
+            name: name.into(),
+            address: None,
         }
     }
+}
 
-    /// In place of a step of which nothing could be learnt.
-    pub(crate) fn unknown(tasks: usize) -> Self {
-        Self::new(GresSet::default(), tasks)
-    }
+/// The node's Slurm and GPU driver. These are known even if the node's GPUs cannot be read.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Host {
+    /// The release of Slurm.
+    pub slurm: Option<SlurmVersion>,
+    /// Whether the plugin was built without the private interfaces of that release.
+    pub is_unchecked: bool,
+    /// The vendor of the GPU driver. `None` if the node has two drivers.
+    pub driver: Option<Vendor>,
+    /// Whether `AutoDetect` has found MIG instances on the node. This is read only where it changes Slurm's numbers.
+    pub has_detected_mig: bool,
+}
 
-    /// How many GPUs it has, with those that a confined task cannot see.
-    pub(crate) fn gpu_count(&self) -> usize {
-        self.gpus.len() + self.inside.as_ref().map_or(0, |inside| inside.unseen)
-    }
-
-    /// Whether its GRES indices are Slurm's.
-    pub(crate) fn has_indices(&self) -> bool {
-        self.inside.as_ref().is_none_or(|inside| inside.has_indices)
-    }
-
-    /// To end a message with, if its cause is that the plugin knows less of this Slurm.
+impl Host {
+    /// The end of a warning whose cause may be that the plugin lacks Slurm's private interfaces.
     pub(crate) fn if_unchecked(&self) -> String {
         match self.slurm {
             Some(slurm) if self.is_unchecked => format!(
@@ -135,150 +99,75 @@ impl Step {
             _ => String::new(),
         }
     }
+}
 
-    /// Whether it is a node's only task and has one GPU, and so has no workers to share out among GPUs.
-    pub(crate) fn is_one_task_on_one_gpu(&self) -> bool {
-        self.kind != StepKind::Launcher && self.tasks == 1 && self.gpu_count() == 1
+/// The CPUs of a step and of its job, on one node.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct StepCpus {
+    /// The CPUs that the step may use. The option `cpus` distributes these.
+    pub allocated: Option<CpuSet>,
+    /// The number of CPUs that each task asked for.
+    pub per_task: Option<usize>,
+    pub(crate) job: JobCpus,
+}
+
+/// What the step's job has on the node. The advice for a task that is far from its GPU depends on this.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub(crate) struct JobCpus {
+    /// The job's CPUs that the step could use.
+    pub usable: Option<CpuSet>,
+    pub has_all_cpus: bool,
+    /// True also if the job has all the GPUs and more CPUs than it asked for, as where the site reserves some cores.
+    pub may_own_node: bool,
+    /// Whether the job has GPUs on the node that the step lacks.
+    pub has_more_gpus: bool,
+}
+
+/// What Slurm has given each task, by local rank.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ForkedTasks {
+    /// Each task's CPU affinity.
+    pub cpus: Vec<CpuSet>,
+    /// The GPUs that Slurm would have confined each task to. This is read only for a binding that names GPUs.
+    pub(crate) gpus: Option<Vec<GresSet>>,
+}
+
+impl Step {
+    /// An ordinary step whose tasks have no GPU binding.
+    pub fn new(gpus: GresSet, tasks: usize) -> Self {
+        Self {
+            gpus,
+            tasks,
+            kind: StepKind::Tasks,
+            env: Environment::default(),
+            options: StepOptions {
+                sharing: Some(false),
+                ..StepOptions::default()
+            },
+            host: Host::default(),
+            cpus: StepCpus::default(),
+            is_lifted: false,
+            forked: None,
+        }
     }
 
-    /// Whether the step's process may start the real workers, and so keeps all its GPUs.
+    /// Records each task's CPU affinity.
+    pub fn set_task_cpus(&mut self, cpus: Vec<CpuSet>) {
+        self.forked = Some(ForkedTasks { cpus, gpus: None });
+    }
+
+    /// Each task's CPU affinity. A task that is not in the list counts as equally near all GPUs.
+    pub fn task_cpus(&self) -> &[CpuSet] {
+        self.forked.as_ref().map_or(&[], |forked| &forked.cpus)
+    }
+
+    /// Whether the step has one task and one GPU on this node. Such a task has no workers to put on other GPUs.
+    pub(crate) fn is_one_task_on_one_gpu(&self) -> bool {
+        self.kind != StepKind::Launcher && self.tasks == 1 && self.gpus.len() == 1
+    }
+
+    /// Whether the step's process may start the real workers. Such a process keeps all the step's GPUs.
     pub(crate) fn keeps_all_gpus(&self) -> bool {
         self.kind == StepKind::Launcher || self.tasks == 1
-    }
-}
-
-/// What a step's tasks are.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum StepKind {
-    /// The tasks of `srun`.
-    Tasks,
-    /// A batch script, an interactive shell or `mpirun`'s daemon.
-    Launcher,
-    /// Processes outside Slurm, which get none of Slurm's variables.
-    Standalone,
-}
-
-/// What only the task itself can tell.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Task {
-    /// Its local rank.
-    pub rank: usize,
-    /// Those of [`Node::files`](crate::Node::files) that the kernel lets it open.
-    pub open: Vec<DeviceFile>,
-    /// Its environment, as Slurm left it.
-    pub env: Environment,
-    /// The GPUs that it was given, where `env` no longer says so. Empty if that was never known.
-    pub(crate) bound: Option<Vec<GresIndex>>,
-    /// Its own CPU affinity, to report how near its GPUs it is. Empty to take it from [`Step::cpus`].
-    pub cpus: CpuSet,
-    /// The device files of the step that are not there at all.
-    #[doc(hidden)]
-    pub absent: Vec<DeviceFile>,
-    /// The path of `apptainer.env`, if there is one.
-    #[doc(hidden)]
-    pub env_file: Option<String>,
-    /// What it has found of MPS.
-    #[doc(hidden)]
-    pub mps: MpsFacts,
-    /// Set for a worker of `mpirun` or `torchrun`, whose rank is not that of its Slurm task.
-    pub(crate) worker: Option<WorkerFacts>,
-    /// Whether `bound` is its script's own choice among its GPUs, which stays.
-    pub(crate) is_narrowed: bool,
-}
-
-/// What a task has found of NVIDIA's Multi-Process Service.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct MpsFacts {
-    /// Whose daemon it would reach as it is, if one runs.
-    pub reaches: Option<DaemonOwner>,
-    /// How the path of each of its step's own daemons begins. `None` for root, who gets none.
-    pub directory_prefix: Option<String>,
-    /// Whether its program is a container that could not reach a daemon.
-    pub is_out_of_reach: bool,
-}
-
-/// Who has started an MPS daemon.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum DaemonOwner {
-    /// The task's user. This is the daemon's `CUDA_VISIBLE_DEVICES`, if it has one.
-    User(Option<String>),
-    /// Another, as for Slurm's `gres/mps`.
-    Site,
-}
-
-/// What a launcher has told one of its workers.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub(crate) struct WorkerFacts {
-    /// The launcher, and the worker's place on its node.
-    pub name: String,
-    /// Its rank among the workers of all nodes, and their number.
-    pub rank: Option<usize>,
-    pub size: Option<usize>,
-    /// Their number on this node.
-    pub local_size: Option<usize>,
-}
-
-impl Task {
-    /// Builds a task from its fields.
-    pub fn new(rank: usize, open: Vec<DeviceFile>, env: Environment) -> Self {
-        Self {
-            rank,
-            open,
-            env,
-            bound: None,
-            cpus: CpuSet::default(),
-            absent: Vec::new(),
-            env_file: None,
-            mps: MpsFacts::default(),
-            worker: None,
-            is_narrowed: false,
-        }
-    }
-}
-
-/// A Slurm release such as `24.11.5`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SlurmVersion([u8; 3]);
-stored_as_text!(SlurmVersion);
-
-impl SlurmVersion {
-    /// Builds a version from its three numbers.
-    pub const fn new(major: u8, minor: u8, micro: u8) -> Self {
-        Self([major, minor, micro])
-    }
-
-    /// The first two numbers, which a plugin must share with the Slurm that loads it.
-    pub fn release(self) -> (u8, u8) {
-        (self.0[0], self.0[1])
-    }
-}
-
-impl FromStr for SlurmVersion {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let mut parts = text
-            .split(['.', '-'])
-            .map(|part| u8::try_from(digits_in(part, 10)?).ok());
-        match (parts.next(), parts.next(), parts.next().unwrap_or(Some(0))) {
-            (Some(Some(major)), Some(Some(minor)), Some(micro)) => {
-                Ok(Self::new(major, minor, micro))
-            }
-            _ => Err(Error::new(
-                ErrorKind::InvalidInput,
-                format!(
-                    "'{}' is not a Slurm version such as 24.11.5",
-                    printable(text)
-                ),
-            )),
-        }
-    }
-}
-
-impl fmt::Display for SlurmVersion {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:02}.{}", self.0[0], self.0[1], self.0[2])
     }
 }

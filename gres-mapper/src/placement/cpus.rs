@@ -32,16 +32,17 @@ struct Claim {
 pub(super) fn distribute(
     node: &Node,
     step: &Step,
+    allocated: &CpuSet,
     gpus: &[&Locality],
     gpus_of_tasks: &[&[GpuPosition]],
     spares: usize,
 ) -> Vec<CpuSet> {
     let working = gpus_of_tasks.len();
     let tasks = working + spares;
-    let cores = node.cores_among(&step.allocated_cpus);
+    let cores = node.cores_among(allocated);
     let threads = cores.iter().map(CpuSet::len).min().unwrap_or(1) as usize;
-    let fitting = 1..=step.allocated_cpus.len() as usize / tasks;
-    let asked = step.cpus_per_task.filter(|cpus| fitting.contains(cpus));
+    let fitting = 1..=allocated.len() as usize / tasks;
+    let asked = step.cpus.per_task.filter(|cpus| fitting.contains(cpus));
     // A core is split only if there are too few for each task to have whole ones.
     let cores_each = asked.map_or(1, |cpus| cpus.div_ceil(threads));
     let splits_cores = cores_each * tasks > cores.len();
@@ -94,7 +95,7 @@ pub(super) fn distribute(
         .map(|cpus| cpus.into_iter().take(most).collect())
         .collect();
     // A job with the whole node has CPUs to spare, and without -c has asked for no number of them.
-    if step.job.job_has_all_cpus && step.cpus_per_task.is_none() {
+    if step.cpus.job.has_all_cpus && step.cpus.per_task.is_none() {
         for (share, own) in shares.iter_mut().zip(gpus_of_tasks) {
             let own: Vec<_> = own.iter().map(|gpu| gpus[gpu.0]).collect();
             *share = nearness::near_part(node, share, &own);
@@ -108,12 +109,13 @@ pub(super) fn distribute(
 pub(crate) fn of_some_gpus(
     node: &Node,
     step: &Step,
+    allocated: &CpuSet,
     gpus: &[&Locality],
     chosen: &[usize],
 ) -> CpuSet {
     let each: Vec<[GpuPosition; 1]> = (0..gpus.len()).map(|at| [GpuPosition(at)]).collect();
     let each: Vec<&[GpuPosition]> = each.iter().map(|gpu| &gpu[..]).collect();
-    let shares = distribute(node, step, gpus, &each, 0);
+    let shares = distribute(node, step, allocated, gpus, &each, 0);
     chosen
         .iter()
         .map(|at| &shares[*at])

@@ -21,12 +21,13 @@ struct Group {
 pub(super) fn place(
     node: &Node,
     step: &Step,
+    allocated: &CpuSet,
     spares: usize,
     mode: Mode,
     gpus: &[&Locality],
 ) -> Placement {
-    let mut groups = groups(node, step, gpus);
-    add_remaining_tasks(step, &mut groups);
+    let mut groups = groups(node, step, allocated, gpus);
+    add_remaining_tasks(step, allocated, &mut groups);
     let gpus_of_tasks: Vec<&[GpuPosition]> = if mode == Mode::ByRank {
         // Task i uses position i mod n, so the groups with one task more stand first.
         groups.sort_by_key(|group| Reverse(group.tasks));
@@ -43,7 +44,7 @@ pub(super) fn place(
             .collect()
     };
 
-    let cpus = cpus::distribute(node, step, gpus, &gpus_of_tasks, spares);
+    let cpus = cpus::distribute(node, step, allocated, gpus, &gpus_of_tasks, spares);
     let mut assignments = Vec::new();
     for (rank, own) in gpus_of_tasks.into_iter().enumerate() {
         let mut nearest_first = own.to_vec();
@@ -59,8 +60,8 @@ pub(super) fn place(
 }
 
 /// Each has as many tasks as every group can have.
-fn groups(node: &Node, step: &Step, gpus: &[&Locality]) -> Vec<Group> {
-    let distances = distance::from_cpus(node, [&step.allocated_cpus], gpus);
+fn groups(node: &Node, step: &Step, allocated: &CpuSet, gpus: &[&Locality]) -> Vec<Group> {
+    let distances = distance::from_cpus(node, [allocated], gpus);
     let asked = gpus_asked(step, gpus.len());
     let count = asked.map_or(step.tasks.min(gpus.len()), |each| gpus.len() / each);
     let mut members = vec![Vec::new(); count];
@@ -78,7 +79,7 @@ fn groups(node: &Node, step: &Step, gpus: &[&Locality]) -> Vec<Group> {
             .iter()
             .flat_map(|gpu| node.cpus_near(gpus[gpu.0]).iter());
         Group {
-            local: near.collect::<CpuSet>().intersection(&step.allocated_cpus),
+            local: near.collect::<CpuSet>().intersection(allocated),
             distance: members.iter().map(|gpu| distances[gpu.0]).sum(),
             tasks: step.tasks / count,
             gpus: members,
@@ -88,11 +89,12 @@ fn groups(node: &Node, step: &Step, gpus: &[&Locality]) -> Vec<Group> {
 }
 
 /// Gives each task that is left over to the group in which it would have the most local CPUs.
-fn add_remaining_tasks(step: &Step, groups: &mut [Group]) {
+fn add_remaining_tasks(step: &Step, allocated: &CpuSet, groups: &mut [Group]) {
     // In thousandths of a CPU, since there may be more tasks than CPUs.
-    let even_share = step.allocated_cpus.len() as usize * 1000 / step.tasks;
+    let even_share = allocated.len() as usize * 1000 / step.tasks;
     let wanted = step
-        .cpus_per_task
+        .cpus
+        .per_task
         .map_or(even_share, |cpus| even_share.min(cpus.saturating_mul(1000)));
     let fewest = step.tasks / groups.len();
     for _ in 0..step.tasks % groups.len() {

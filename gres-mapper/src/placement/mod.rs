@@ -104,15 +104,17 @@ pub(crate) fn place_as_named(
         assignments,
         cpus: Vec::new(),
     };
-    if !moves_tasks(step, request) {
+    let Some(allocated) = cpus_to_distribute(step, request) else {
         return unmoved;
-    }
+    };
     let named: Vec<&[GpuPosition]> = named.iter().map(Vec::as_slice).collect();
     let moved = Placement {
         assignments: unmoved.assignments.clone(),
-        cpus: cpus::distribute(node, step, gpus, &named, 0),
+        cpus: cpus::distribute(node, step, allocated, gpus, &named, 0),
     };
-    nearer_of(node, step, request.mode, gpus, moved, || unmoved)
+    nearer_of(node, step, allocated, request.mode(), gpus, moved, || {
+        unmoved
+    })
 }
 
 /// `gpus` stand in PCI order.
@@ -121,7 +123,13 @@ pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Localit
     let working = request.working_ranks(step.tasks, gpus.len());
     let mut alone = step.clone();
     alone.tasks = working.len();
-    alone.cpus = step.cpus.iter().skip(working.start).cloned().collect();
+    alone.set_task_cpus(
+        step.task_cpus()
+            .iter()
+            .skip(working.start)
+            .cloned()
+            .collect(),
+    );
     let among_all = |mut placement: Placement| {
         for assignment in &mut placement.assignments {
             assignment.rank += working.start;
@@ -133,27 +141,29 @@ pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Localit
     };
     let unmoved = || {
         among_all(Placement {
-            assignments: near_cpus(node, &alone, request.mode, gpus),
+            assignments: near_cpus(node, &alone, request.mode(), gpus),
             cpus: Vec::new(),
         })
     };
-    if !moves_tasks(step, request) {
+    let Some(allocated) = cpus_to_distribute(step, request) else {
         return unmoved();
-    }
+    };
     let moved = among_all(joint::place(
         node,
         &alone,
+        allocated,
         step.tasks - working.len(),
-        request.mode,
+        request.mode(),
         gpus,
     ));
-    nearer_of(node, step, request.mode, gpus, moved, unmoved)
+    nearer_of(node, step, allocated, request.mode(), gpus, moved, unmoved)
 }
 
 /// Where near CPUs are short, fair shares of them can leave more tasks far than Slurm's unfair ones do.
 fn nearer_of(
     node: &Node,
     step: &Step,
+    allocated: &CpuSet,
     mode: Mode,
     gpus: &[&Locality],
     moved: Placement,
@@ -177,13 +187,13 @@ fn nearer_of(
         placement.cpus.iter().enumerate().filter(is_far).count()
     };
     let far_if_moved = count_far(&moved);
-    if far_if_moved == 0 || step.cpus.len() != step.tasks {
+    if far_if_moved == 0 || step.task_cpus().len() != step.tasks {
         return moved;
     }
     let usable: Vec<CpuSet> = step
-        .cpus
+        .task_cpus()
         .iter()
-        .map(|cpus| cpus.intersection(&step.allocated_cpus))
+        .map(|cpus| cpus.intersection(allocated))
         .collect();
     if usable.iter().any(CpuSet::is_empty) {
         return moved;
@@ -197,13 +207,19 @@ fn nearer_of(
     }
 }
 
-fn moves_tasks(step: &Step, request: Request) -> bool {
-    request.cpus && obstacle_to_cpus(step).is_none()
+/// The CPUs to distribute among the tasks, if the request has `cpus` and nothing prevents that.
+fn cpus_to_distribute(step: &Step, request: Request) -> Option<&CpuSet> {
+    let may_move = request.cpus() && obstacle_to_cpus(step).is_none();
+    if may_move {
+        step.cpus.allocated.as_ref()
+    } else {
+        None
+    }
 }
 
 /// A node's only task may be a launcher, and keeps its CPUs, unless it has only one GPU.
 pub(crate) fn moves_lone_task(step: &Step, request: Request) -> bool {
-    step.is_one_task_on_one_gpu() && moves_tasks(step, request)
+    step.is_one_task_on_one_gpu() && cpus_to_distribute(step, request).is_some()
 }
 
 /// Why the word `cpus` leaves the tasks the CPUs that they have.
@@ -215,16 +231,17 @@ pub(crate) enum CpuObstacle {
 }
 
 pub(crate) fn obstacle_to_cpus(step: &Step) -> Option<CpuObstacle> {
-    match step.typed_cpu_bind {
+    match step.options.typed_cpu_bind {
         Some(form) if form != "none" => Some(CpuObstacle::Listed(form)),
-        _ if step.allocated_cpus.is_empty() => Some(CpuObstacle::Unknown),
+        _ if step.cpus.allocated.is_none() => Some(CpuObstacle::Unknown),
         _ => None,
     }
 }
 
 /// How many of `count` GPUs each task asked for, if there are enough.
 fn gpus_asked(step: &Step, count: usize) -> Option<usize> {
-    step.gpus_per_task
+    step.options
+        .gpus_per_task
         .filter(|each| (1..=count / step.tasks).contains(each))
 }
 
@@ -232,7 +249,7 @@ fn near_cpus(node: &Node, step: &Step, mode: Mode, gpus: &[&Locality]) -> Vec<As
     let tasks = step.tasks;
     let count = gpus.len();
     let unbound = CpuSet::default();
-    let affinities = (0..tasks).map(|rank| step.cpus.get(rank).unwrap_or(&unbound));
+    let affinities = (0..tasks).map(|rank| step.task_cpus().get(rank).unwrap_or(&unbound));
     let costs = distance::from_cpus(node, affinities, gpus);
     if tasks < count {
         return several_gpus::distribute(node, gpus, &costs, gpus_asked(step, count));

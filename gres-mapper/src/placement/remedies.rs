@@ -2,9 +2,9 @@
 
 use std::cell::OnceCell;
 
-use super::nearness::cpus_near;
-use super::{MAX_GPUS, Nearness, distance, place};
-use crate::{CpuSet, Gpu, Locality, Mode, Node, Request, Step, StepKind};
+use super::nearness::{Nearness, cpus_near};
+use super::{MAX_GPUS, distance, place};
+use crate::{CpuSet, Gpu, Locality, Node, Request, Step, StepCpus, StepKind};
 
 const WHOLE_NODE: &str = "take the whole node: use no -c, and --exclusive only on sbatch or salloc";
 
@@ -12,7 +12,7 @@ const WHOLE_NODE: &str = "take the whole node: use no -c, and --exclusive only o
 #[derive(Clone, Copy, PartialEq)]
 enum Remedy {
     /// The word `cpus`, on the CPUs that the step has.
-    Word,
+    CpusOption,
     /// The same `-c`, out of all the job's CPUs.
     Overcommit,
     /// All the job's CPUs.
@@ -25,7 +25,7 @@ enum Remedy {
 
 /// The least first.
 const REMEDIES: [Remedy; 5] = [
-    Remedy::Word,
+    Remedy::CpusOption,
     Remedy::Overcommit,
     Remedy::JobsCpus,
     Remedy::OtherCores,
@@ -64,7 +64,7 @@ impl<'a> Remedies<'a> {
     /// Whether the task on these GPUs would be near if its step had the CPUs that its job leaves idle.
     pub(crate) fn has_idle_cores_near(&self, gpus: &[&Gpu]) -> bool {
         // The job's other steps may need them.
-        !self.step.job.job_has_more_gpus
+        !self.step.cpus.job.has_more_gpus
             && (self.cures(Remedy::Overcommit, gpus) || self.cures(Remedy::JobsCpus, gpus))
     }
 
@@ -73,19 +73,20 @@ impl<'a> Remedies<'a> {
         if step.keeps_all_gpus() && !step.is_one_task_on_one_gpu() {
             return "a launcher keeps its CPUs, so move its workers with gpu-remap exec, or start a task for each GPU".to_owned();
         }
-        if step.allocated_cpus.is_empty() && self.request.cpus {
-            return "gpu-remap has no remedy, since it cannot tell which CPUs the step has"
-                .to_owned();
-        }
+        let Some(allocated) = &step.cpus.allocated else {
+            return if self.request.cpus() {
+                "gpu-remap has no remedy, since it cannot tell which CPUs the step has".to_owned()
+            } else {
+                format!("use {}", self.flag())
+            };
+        };
         let remedy = REMEDIES
             .into_iter()
             .find(|remedy| self.cures(*remedy, gpus));
-        if remedy == Some(Remedy::Word) || step.allocated_cpus.is_empty() {
+        if remedy == Some(Remedy::CpusOption) {
             return format!("use {}", self.flag());
         }
-        let near = step
-            .allocated_cpus
-            .overlap(&cpus_near(self.node, &localities(gpus)));
+        let near = allocated.overlap(&cpus_near(self.node, &localities(gpus)));
         let cause = match near {
             0 => "Slurm gave the step no core near the GPU",
             _ => "the step has too few cores near the GPU",
@@ -105,22 +106,18 @@ impl<'a> Remedies<'a> {
     }
 
     fn is_moved(&self) -> bool {
-        self.request.cpus && self.step.typed_cpu_bind.is_none_or(|form| form == "none")
-    }
-
-    fn request_with_cpus(&self) -> Request {
-        let mut request = self.request;
-        request.cpus = true;
-        if request.mode != Mode::ByRank {
-            request.mode = Mode::PerTask;
-        }
-        request
+        self.request.cpus()
+            && self
+                .step
+                .options
+                .typed_cpu_bind
+                .is_none_or(|form| form == "none")
     }
 
     fn flag(&self) -> String {
-        let mut request = self.request_with_cpus();
+        let mut request = self.request.with_cpus();
         request.verbose = false;
-        match self.step.typed_cpu_bind {
+        match self.step.options.typed_cpu_bind {
             Some(form) if form != "none" => format!("--gpu-remap={request} and no --cpu-bind"),
             _ => format!("--gpu-remap={request}"),
         }
@@ -128,8 +125,8 @@ impl<'a> Remedies<'a> {
 
     /// On `srun`, `-c` and `--exclusive` both imply `--exact`, and the step then gets each socket's lowest cores.
     fn text_of(&self, remedy: Remedy) -> String {
-        let job = &self.step.job;
-        let idle_ones = if job.job_has_more_gpus {
+        let job = &self.step.cpus.job;
+        let idle_ones = if job.has_more_gpus {
             "if no other step needs them, give it the job's idle ones"
         } else {
             "give it the job's idle ones"
@@ -168,32 +165,34 @@ impl<'a> Remedies<'a> {
             .is_some_and(|far| gpus.iter().all(|gpu| !far.contains(gpu)))
     }
 
-    /// The step as it would then be.
+    /// The step as it would be after the remedy. `None` if the remedy does not apply.
     fn with_remedy(&self, remedy: Remedy) -> Option<Step> {
         let node = self.node;
-        let job = &self.step.job;
+        let StepCpus {
+            allocated,
+            per_task,
+            job,
+        } = &self.step.cpus;
+        let count = |cpus: &Option<CpuSet>| cpus.as_ref().map_or(0, CpuSet::len);
+        let job_has_more = count(&job.usable) > count(allocated);
+        let is_in_slurm = self.step.kind == StepKind::Tasks;
         let mut step = self.step.clone();
-        step.typed_cpu_bind = None;
-        step.cpus.clear();
-        let has_more = job.job_cpus.len() > step.allocated_cpus.len();
-        let is_in_slurm = step.kind == StepKind::Tasks;
+        step.options.typed_cpu_bind = None;
+        step.forked = None;
         match remedy {
-            Remedy::Word if !self.is_moved() => {}
-            Remedy::Overcommit if has_more && step.cpus_per_task.is_some() => {
-                step.allocated_cpus = job.job_cpus.clone()
+            Remedy::CpusOption if !self.is_moved() => {}
+            Remedy::Overcommit if job_has_more && per_task.is_some() => {
+                step.cpus.allocated = job.usable.clone()
             }
-            Remedy::JobsCpus
-                if has_more || (job.job_has_all_cpus && step.cpus_per_task.is_some()) =>
-            {
-                step.allocated_cpus = job.job_cpus.clone();
-                step.cpus_per_task = None;
+            Remedy::JobsCpus if job_has_more || (job.has_all_cpus && per_task.is_some()) => {
+                step.cpus.allocated = job.usable.clone();
+                step.cpus.per_task = None;
             }
             Remedy::OtherCores
-                if is_in_slurm && !job.job_has_all_cpus && self.can_bind_to_one_domain() =>
+                if is_in_slurm && !job.has_all_cpus && self.can_bind_to_one_domain() =>
             {
-                step.allocated_cpus = cpus_near(node, &localities(&self.gpus()?));
-                return (step.allocated_cpus.len() >= self.step.allocated_cpus.len())
-                    .then_some(step);
+                step.cpus.allocated = cpus_near(node, &localities(&self.gpus()?)).non_empty();
+                return (count(&step.cpus.allocated) >= count(allocated)).then_some(step);
             }
             Remedy::WholeNode if is_in_slurm && !node.domains.is_empty() => {
                 let all = node
@@ -201,9 +200,11 @@ impl<'a> Remedies<'a> {
                     .iter()
                     .map(|domain| &domain.cpus)
                     .fold(CpuSet::default(), CpuSet::with);
-                step.allocated_cpus = node.first_threads(&all, job.threads_per_core);
-                step.cpus_per_task = None;
-                step.job.job_has_all_cpus = true;
+                step.cpus.allocated = node
+                    .first_threads(&all, step.options.threads_per_core)
+                    .non_empty();
+                step.cpus.per_task = None;
+                step.cpus.job.has_all_cpus = true;
             }
             _ => return None,
         }
@@ -231,13 +232,13 @@ impl<'a> Remedies<'a> {
     /// The GPUs of the tasks that `cpus` would leave far.
     fn far_in(&self, step: &Step) -> Option<Vec<&'a Gpu>> {
         let gpus = self.gpus()?;
-        if step.allocated_cpus.is_empty() || !(1..=MAX_GPUS).contains(&gpus.len()) {
+        if step.cpus.allocated.is_none() || !(1..=MAX_GPUS).contains(&gpus.len()) {
             return None;
         }
         let placement = place(
             self.node,
             step,
-            self.request_with_cpus(),
+            self.request.with_cpus(),
             &localities(&gpus),
         );
         let mut far = Vec::new();

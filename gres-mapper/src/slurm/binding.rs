@@ -37,7 +37,7 @@ impl Binding {
     /// The binding that `srun` asked for, which is known before there is a task.
     pub(crate) fn of_step(step: &Step) -> Self {
         let has_shards = step.env.get("SLURM_SHARDS_ON_NODE").is_some();
-        Self::parse(&step.tres_bind, has_shards)
+        Self::parse(&step.options.tres_bind, has_shards)
     }
 
     /// Whether it says which GPUs are a task's own, and not only how many.

@@ -24,7 +24,7 @@ impl CpuFacts {
     /// Puts it into the step, on a node that knows the threads of those cores.
     pub fn describe(&self, step: &mut Step, node: &Node) {
         let env = &step.env;
-        let limit = step.job.threads_per_core.or(threads_per_core(env));
+        let limit = step.options.threads_per_core.or(threads_per_core(env));
         let usable = node.first_threads(&self.allocated, limit);
         let cores = node.cores_among(&usable).len();
         let threads = (usable.len() as usize).div_ceil(cores.max(1)).max(1);
@@ -42,11 +42,12 @@ impl CpuFacts {
             }
             .saturating_mul(threads)
         };
-        step.cpus_per_task = asked.map(|cpus| whole_cores.clamp(cpus, most(cpus).max(cpus)));
+        step.cpus.per_task = asked.map(|cpus| whole_cores.clamp(cpus, most(cpus).max(cpus)));
 
         let job_cpus = node.first_threads(&self.of_job, limit);
         let needed = step
-            .cpus_per_task
+            .cpus
+            .per_task
             .unwrap_or(threads)
             .saturating_mul(step.tasks);
         let has_more = job_cpus.len() as usize >= needed.saturating_add(threads);
@@ -55,14 +56,14 @@ impl CpuFacts {
         let listed = env
             .get("SLURM_JOB_GPUS")
             .map_or(0, |list| list.split(',').count());
-        step.job = JobCpus {
-            job_has_all_cpus,
+        step.cpus.job = JobCpus {
+            has_all_cpus: job_has_all_cpus,
             may_own_node: job_has_all_cpus || (has_all_gpus && has_more),
-            job_cpus,
-            job_has_more_gpus: self.job_has_more_gpus || listed > step.gpus.len(),
-            threads_per_core: limit,
+            usable: job_cpus.non_empty(),
+            has_more_gpus: self.job_has_more_gpus || listed > step.gpus.len(),
         };
-        step.allocated_cpus = usable;
+        step.options.threads_per_core = limit;
+        step.cpus.allocated = usable.non_empty();
     }
 }
 
@@ -74,20 +75,29 @@ pub(crate) fn threads_per_core(env: &Environment) -> Option<usize> {
 /// Takes from the step the threads that `--thread-spec` sets aside. Slurm does not say which those are,
 /// but leaves them out where it binds the tasks to their cores.
 pub(crate) fn drop_withheld_threads(step: &mut Step, node: &Node) {
-    let masks: CpuSet = step.cpus.iter().flat_map(CpuSet::iter).collect();
+    let masks: CpuSet = step.task_cpus().iter().flat_map(CpuSet::iter).collect();
     // A task on one thread tells nothing of the others.
-    if step.cpus.iter().any(|mask| mask.len() < 2)
-        || step.typed_cpu_bind.is_some_and(|form| form != "none")
+    if step.task_cpus().iter().any(|mask| mask.len() < 2)
+        || step
+            .options
+            .typed_cpu_bind
+            .is_some_and(|form| form != "none")
     {
         return;
     }
-    let mut cores = node.cores_among(&step.allocated_cpus);
+    let Some(allocated) = &step.cpus.allocated else {
+        return;
+    };
+    let mut cores = node.cores_among(allocated);
     cores.retain(|core| core.overlap(&masks) > 0);
     let withheld = cores
         .iter()
         .flat_map(CpuSet::iter)
         .collect::<CpuSet>()
         .without(&masks);
-    step.allocated_cpus = step.allocated_cpus.without(&withheld);
-    step.job.job_cpus = step.job.job_cpus.without(&withheld);
+    for cpus in [&mut step.cpus.allocated, &mut step.cpus.job.usable] {
+        *cpus = cpus
+            .as_ref()
+            .and_then(|cpus| cpus.without(&withheld).non_empty());
+    }
 }

@@ -1,15 +1,7 @@
 //! Validates a node's list of devices against the cgroups that Slurm built from its own.
 
-use super::Binding;
+use super::binding::Binding;
 use crate::{DeviceFile, Environment, Error, ErrorKind, GresIndex, Node, Step};
-
-impl Step {
-    /// Validates the node's list of devices against `open`, the files that the step's cgroup allows.
-    pub fn verify(&self, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
-        verify_own_are_open(self, node, open)?;
-        verify_others_are_closed(self, node, open)
-    }
-}
 
 /// The files that the step's GPUs need.
 pub fn step_files<'a>(

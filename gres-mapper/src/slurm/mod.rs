@@ -18,7 +18,7 @@ pub(crate) use binding::{is_bound_to_none, positions_by_binding};
 pub use cpu_facts::CpuFacts;
 pub(crate) use cpu_facts::{drop_withheld_threads, threads_per_core};
 pub use devices::step_files;
-pub(crate) use devices::{not_in_container, verify_others_are_closed, verify_own_are_open};
+pub use devices::{not_in_container, verify_others_are_closed, verify_own_are_open};
 pub use forwarded::{Forwarded, SrunOptions};
 pub use ranks::StepPart;
 pub(crate) use ranks::tasks_in_step;

@@ -1,8 +1,9 @@
 //! From what `slurmstepd` says of a step, before it starts any task, to a [`Step`].
 
+use super::binding::gpus_per_task;
 use super::cpu_bind::typed_form;
-use super::{Forwarded, gpus_per_task};
-use crate::{Environment, Error, GresSet, SlurmVersion, Step, StepKind, Vendor};
+use super::forwarded::Forwarded;
+use crate::{Environment, Error, FirstNode, GresSet, Host, Step, StepKind, StepOptions};
 
 /// What Slurm says of a step on one node.
 #[derive(Debug, Clone, Default)]
@@ -11,16 +12,12 @@ pub struct StepFacts {
     pub is_job: bool,
     /// How many tasks it has on this node.
     pub tasks: usize,
-    /// Slurm's version.
-    pub version: Option<SlurmVersion>,
-    /// Whether the plugin does without that release's private interfaces.
-    pub is_unchecked: bool,
+    /// The node's Slurm and GPU driver.
+    pub host: Host,
     /// Its environment, in which the GPU variables are still the step's, and right.
     pub env: Environment,
     /// What `srun` added, if it has the plugin.
     pub launch: Option<Forwarded>,
-    /// Whose driver the node has; `None` if it has two.
-    pub driver: Option<Vendor>,
     /// The node of its task 0, if that follows from the names of its nodes.
     pub first_by_name: Option<String>,
 }
@@ -37,39 +34,46 @@ impl StepFacts {
         self.env.get(name).unwrap_or("").parse()
     }
 
-    /// The step, as yet without its GPUs.
+    /// The step, still without its GPUs.
     pub(crate) fn step(&self) -> Step {
-        let env = &self.env;
-        let mut step = Step::unknown(self.tasks);
-        step.slurm = self.version;
-        step.is_unchecked = self.is_unchecked;
-        step.env = env.clone();
-        step.driver = self.driver;
-        // These are still srun's variables. slurmd's own choice of CPUs replaces them only in the tasks.
-        step.typed_cpu_bind = env.get("SLURM_CPU_BIND").and_then(typed_form);
-
-        step.first_node = self.first_by_name.clone();
-        if let Some(first) = env.get(Forwarded::FIRST_NODE) {
-            let mut parts = first.split('/').map(str::to_owned);
-            step.first_node = parts.next();
-            step.first_address = parts.next();
-        }
-
-        if self.is_job {
+        let mut step = Step::new(GresSet::default(), self.tasks);
+        step.env = self.env.clone();
+        step.host = self.host.clone();
+        step.options = self.options();
+        if self.is_job || self.launch.as_ref().is_some_and(|launch| launch.launcher) {
             step.kind = StepKind::Launcher;
-        } else if let Some(launch) = &self.launch {
-            step.tres_bind = launch.tres_bind.clone();
-            step.gpus_per_task = launch.gpus_per_task;
-            step.sharing = Some(launch.sharing);
-            step.job.threads_per_core = launch.threads_per_core;
-            if launch.launcher {
-                step.kind = StepKind::Launcher;
-            }
-        } else {
-            step.tres_bind = env.get("SLURM_TRES_BIND").unwrap_or("").to_owned();
-            step.gpus_per_task = gpus_per_task(env);
-            step.sharing = None;
         }
         step
+    }
+
+    fn options(&self) -> StepOptions {
+        let env = &self.env;
+        let forwarded_node =
+            env.get(Forwarded::FIRST_NODE)
+                .map(|text| match text.split_once('/') {
+                    Some((name, address)) => FirstNode {
+                        name: name.to_owned(),
+                        address: Some(address.to_owned()),
+                    },
+                    None => FirstNode::named(text),
+                });
+        let mut options = StepOptions {
+            // This is still srun's variable. slurmd writes its own choice of CPUs there only in the tasks.
+            typed_cpu_bind: env.get("SLURM_CPU_BIND").and_then(typed_form),
+            first_node: forwarded_node.or(self.first_by_name.as_ref().map(FirstNode::named)),
+            ..StepOptions::default()
+        };
+        if self.is_job {
+            options.sharing = Some(false);
+        } else if let Some(launch) = &self.launch {
+            options.tres_bind = launch.tres_bind.clone();
+            options.gpus_per_task = launch.gpus_per_task;
+            options.sharing = Some(launch.sharing);
+            options.threads_per_core = launch.threads_per_core;
+        } else {
+            options.tres_bind = env.get("SLURM_TRES_BIND").unwrap_or("").to_owned();
+            options.gpus_per_task = gpus_per_task(env);
+        }
+        options
     }
 }

@@ -113,10 +113,13 @@ pub(super) fn invalid(message: impl Into<String>) -> Error {
 
 /// How large a step is.
 pub struct Size {
+    /// The number of nodes.
     pub nodes: usize,
+    /// The number of tasks on all nodes.
     pub all_tasks: usize,
-    /// These two are of its first node.
+    /// The number of tasks on the first node.
     pub tasks: usize,
+    /// The number of GPUs on the first node.
     pub gpus: usize,
 }
 

@@ -16,7 +16,8 @@ use crate::placement::Remedies;
 use crate::slurm::{CpuFacts, release};
 use crate::stock::{Simulation, give_cpus};
 use crate::{
-    Action, CpuSet, Environment, Error, GresSet, Node, Request, SiteDefault, SlurmVersion, Step,
+    Action, CpuSet, Environment, Error, FirstNode, GresSet, Node, Request, SiteDefault,
+    SlurmVersion, Step,
 };
 
 const MAX_TASKS: usize = 4096;
@@ -58,7 +59,6 @@ impl FromStr for Srun {
     }
 }
 
-#[doc(hidden)]
 impl From<Flags> for Srun {
     fn from(flags: Flags) -> Self {
         Self {
@@ -193,9 +193,9 @@ impl Srun {
             allocation.iter().copied().take(size.gpus).collect(),
             size.tasks,
         );
-        step.slurm = Some(self.slurm);
+        step.host.slurm = Some(self.slurm);
         step.env = self.env.clone();
-        step.first_node = Some("node1".to_owned());
+        step.options.first_node = Some(FirstNode::named("node1"));
         if let Some(value) = &self.flags.mem_bind {
             memory::export(value, &mut step.env);
         }

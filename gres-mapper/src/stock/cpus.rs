@@ -70,9 +70,10 @@ pub fn give_cpus(
     );
     step.env.set("SLURM_CPU_BIND", flags.bind);
     facts.describe(step, node);
-    step.typed_cpu_bind = flags.bind.and_then(cpu_bind::typed_form);
+    step.options.typed_cpu_bind = flags.bind.and_then(cpu_bind::typed_form);
 
     let cores = by_socket(node, &facts.allocated);
+    let mut masks = Vec::new();
     let unit = match flags.bind {
         Some("sockets") => Some(Unit::Socket),
         Some("cores") => Some(Unit::Core),
@@ -80,21 +81,24 @@ pub fn give_cpus(
         None if flags.threads_per_core.is_some() => Some(Unit::Thread),
         None => automatic_unit(node, &cores, step.tasks * flags.per_task.unwrap_or(1)),
         Some(form) => {
-            step.cpus = cpu_bind::task_cpus(form, step.tasks, &node.domains).ok_or_else(|| {
-                let message = format!(
+            masks = cpu_bind::task_cpus(form, step.tasks, &node.domains).ok_or_else(|| {
+                let cause = format!(
                     "--cpu-bind={form} is not none, sockets, cores or threads, \
                      nor map_cpu:, mask_cpu:, map_ldom: or mask_ldom: with a list"
                 );
-                Error::new(ErrorKind::InvalidInput, message)
+                Error::new(ErrorKind::InvalidInput, cause)
             })?;
             None
         }
     };
-    if let (Some(unit), true) = (unit, step.tasks <= step.allocated_cpus.len() as usize) {
-        step.cpus = lay_out(&cores, step, flags, unit);
+    if let (Some(unit), Some(usable)) = (unit, &step.cpus.allocated) {
+        if step.tasks <= usable.len() as usize {
+            masks = lay_out(&cores, usable, step.tasks, flags, unit);
+        }
     }
-    // Unbound tasks can run on all the step's CPUs.
-    step.cpus.resize(step.tasks, facts.allocated.clone());
+    // Tasks that are not bound can run on all the step's CPUs.
+    masks.resize(step.tasks, facts.allocated.clone());
+    step.set_task_cpus(masks);
     Ok(facts)
 }
 
@@ -131,7 +135,12 @@ fn pick_cores(node: &Node, step: &Step, flags: &CpuFlags, job: &CpuSet) -> CpuSe
     let of_gpus = of_gpus.collect::<CpuSet>().intersection(job);
     let mut picked = Vec::new();
     // In a whole step an older Slurm counts the GPUs' cores a second time.
-    let rest = if is_whole && step.slurm.is_none_or(|slurm| slurm < release::WHOLE_STEPS) {
+    let rest = if is_whole
+        && step
+            .host
+            .slurm
+            .is_none_or(|slurm| slurm < release::WHOLE_STEPS)
+    {
         job.clone()
     } else {
         job.without(&of_gpus)
@@ -173,12 +182,17 @@ fn automatic_unit(node: &Node, cores: &Sockets, asked: usize) -> Option<Unit> {
 }
 
 /// Tasks go to the sockets in turn, and take their next threads.
-fn lay_out(cores: &Sockets, step: &Step, flags: &CpuFlags, unit: Unit) -> Vec<CpuSet> {
-    let usable = &step.allocated_cpus;
+fn lay_out(
+    cores: &Sockets,
+    usable: &CpuSet,
+    tasks: usize,
+    flags: &CpuFlags,
+    unit: Unit,
+) -> Vec<CpuSet> {
     let each = flags
         .per_task
         .unwrap_or(1)
-        .min(usable.len() as usize / step.tasks);
+        .min(usable.len() as usize / tasks);
     let threads = |socket: &Vec<CpuSet>| {
         let threads = socket.iter().flat_map(CpuSet::iter);
         threads.filter(|cpu| usable.contains(*cpu)).collect()
@@ -186,7 +200,7 @@ fn lay_out(cores: &Sockets, step: &Step, flags: &CpuFlags, unit: Unit) -> Vec<Cp
     let mut free: Vec<VecDeque<u32>> = Vec::new();
     let mut socket = 0;
     let mut masks = Vec::new();
-    for _ in 0..step.tasks {
+    for _ in 0..tasks {
         let mut taken = Vec::new();
         while taken.len() < each {
             if free.iter().all(VecDeque::is_empty) {

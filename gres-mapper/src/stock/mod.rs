@@ -54,7 +54,7 @@ struct Bound {
 
 fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> {
     let mut binding = Some(tres_bind).filter(|binding| !binding.is_empty());
-    let slurm = step.slurm.unwrap_or(USUAL);
+    let slurm = step.host.slurm.unwrap_or(USUAL);
     let mut bind = binding.map(|form| parse(form, step.tasks)).transpose()?;
     if step.tasks == 1 && slurm < BINDS_LONE_TASK {
         binding = None;
@@ -67,7 +67,7 @@ fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> 
         }
     }
     let gpus = step.gpus.iter().map(|index| index.0).collect::<Vec<_>>();
-    let sharing = step.sharing == Some(true);
+    let sharing = step.options.sharing == Some(true);
     let by_uuid = node.gres.iter().any(|gres| gres.uuid.is_some());
     let positions: Vec<u32> = (0..gpus.len() as u32).collect();
     // Under sharing, Slurm takes positions in the step for indices from here on.
@@ -102,7 +102,7 @@ fn bind(node: &Node, step: &Step, tres_bind: &str) -> Result<Vec<Bound>, Error> 
             .map(GresIndex)
             .collect();
         let mut task = Task::new(rank, node.open_with(&allowed), env);
-        task.cpus = step.cpus.get(rank).cloned().unwrap_or_default();
+        task.cpus = step.task_cpus().get(rank).cloned().unwrap_or_default();
         Bound { task, allowed }
     };
     Ok((0..step.tasks).map(task).collect())
@@ -173,7 +173,7 @@ fn choose(
     let mut chosen = Vec::new();
     let unbound = CpuSet::default();
     for rank in 0..step.tasks {
-        let cpus = step.cpus.get(rank).unwrap_or(&unbound);
+        let cpus = step.task_cpus().get(rank).unwrap_or(&unbound);
         let mut take = |nearness: &dyn Fn(u32) -> u8| {
             let (bit, left) = free
                 .iter_mut()

@@ -11,8 +11,8 @@ use crate::mapping::{
 use crate::slurm::log::Entry;
 use crate::slurm::{CpuFacts, Forwarded, Slurmstepd, SrunOptions, StepFacts, release};
 use crate::{
-    Action, DeviceFile, Error, ErrorKind, GresIndex, GresSet, Locality, Node, SharedMemory, Step,
-    Task,
+    Action, DeviceFile, Error, ErrorKind, GresIndex, GresSet, Host, Locality, Node, SharedMemory,
+    Step, Task,
 };
 
 /// A step as Slurm has it on one node, and what may go wrong there.
@@ -55,7 +55,7 @@ impl<'a> Simulation<'a> {
         Self {
             ranks: (0..step.tasks).collect(),
             all_tasks: step.tasks,
-            is_checked: step.slurm.is_none_or(release::is_checked),
+            is_checked: step.host.slurm.is_none_or(release::is_checked),
             node,
             step,
             options,
@@ -75,7 +75,7 @@ impl<'a> Simulation<'a> {
             .as_ref()
             .map(|options| Forwarded::new(options, &step.env));
         let tres_bind = launch.as_ref().map_or("", |launch| &launch.tres_bind);
-        step.sharing = Some(launch.as_ref().is_some_and(|launch| launch.sharing));
+        step.options.sharing = Some(launch.as_ref().is_some_and(|launch| launch.sharing));
         let bound = bind(self.node, &step, tres_bind)?;
 
         let facts = self.facts(&step, launch.clone());
@@ -167,12 +167,19 @@ impl<'a> Simulation<'a> {
         StepFacts {
             is_job: launch.is_none(),
             tasks: step.tasks,
-            version: step.slurm,
-            is_unchecked,
+            host: Host {
+                slurm: step.host.slurm,
+                is_unchecked,
+                driver: self.node.gpus.first().map(|gpu| gpu.vendor),
+                has_detected_mig: false,
+            },
             env,
             launch: launch.filter(|_| !is_unchecked),
-            driver: self.node.gpus.first().map(|gpu| gpu.vendor),
-            first_by_name: step.first_node.clone(),
+            first_by_name: step
+                .options
+                .first_node
+                .as_ref()
+                .map(|node| node.name.clone()),
         }
     }
 }

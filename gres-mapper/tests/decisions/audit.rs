@@ -1,13 +1,14 @@
 //! The mode `audit`, and the lines of the log.
 
+use crate::fixtures::uniform;
 use gres_mapper::slurm::log::{Entry, LogSubject};
-use gres_mapper::{Error, ErrorKind, Node};
+use gres_mapper::{Error, ErrorKind};
 
 use crate::fixtures::{mapped, step, task};
 
 #[test]
 fn the_mode_itself_changes_nothing() {
-    let (node, step) = (Node::uniform(8), step("1-3,7", 4));
+    let (node, step) = (uniform(8), step("1-3,7", 4));
     let task = task(&node, &step, 0, "CUDA_VISIBLE_DEVICES=1,2,3");
     assert_eq!(mapped(&node, &step, "audit,torch,uuid", &task), task.env);
 }

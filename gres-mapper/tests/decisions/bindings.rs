@@ -1,8 +1,9 @@
 //! How a binding is read, and which GPUs it means.
 
+use crate::fixtures::uniform;
 use gres_mapper::slurm::{Binding, cpu_bind, gpus_per_task, listed_gpus, release};
 use gres_mapper::variables::is_relevant;
-use gres_mapper::{ErrorKind, Node, examples};
+use gres_mapper::{ErrorKind, examples};
 
 use crate::fixtures::{env, request, step, task, warnings};
 
@@ -106,11 +107,11 @@ fn what_slurm_meant_for_a_bound_task_that_can_open_the_whole_step() {
         (false, None, Some("24.11"), "1,3,5", "2", Ok("5")),
         (false, Some(false), None, "1,3,5", "2", Err("it names 2")),
     ] {
-        let mut node = Node::uniform(8);
+        let mut node = uniform(8);
         node.constrained = constrained;
         let mut step = step(held, 2);
-        step.sharing = sharing;
-        step.slurm = slurm.map(|version| version.parse().unwrap());
+        step.options.sharing = sharing;
+        step.host.slurm = slurm.map(|version| version.parse().unwrap());
         let task = task(
             &node,
             &step,
@@ -138,8 +139,8 @@ fn what_slurm_meant_for_a_bound_task_that_can_open_the_whole_step() {
 fn under_sharing_closest_goes_by_the_gpus_real_cpus() {
     let node = examples::node("dgx-h100").unwrap();
     let mut step = step("1,5", 2);
-    step.sharing = Some(true);
-    step.cpus = vec!["60".parse().unwrap(), "200".parse().unwrap()];
+    step.options.sharing = Some(true);
+    step.set_task_cpus(vec!["60".parse().unwrap(), "200".parse().unwrap()]);
     let plan = gres_mapper::plan(&node, &step, request("repair")).unwrap();
     for (rank, binding, expected) in [
         (0, "closest", "5"),
@@ -158,7 +159,7 @@ fn under_sharing_closest_goes_by_the_gpus_real_cpus() {
 
 #[test]
 fn placement_leaves_alone_a_binding_that_only_the_task_knows_of() {
-    let mut node = Node::uniform(4);
+    let mut node = uniform(4);
     node.constrained = false;
     for (held, binding, expected) in [
         (

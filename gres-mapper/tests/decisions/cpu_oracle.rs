@@ -1,5 +1,6 @@
 //! The word `cpus` on small random nodes, against a search through every way to give out the cores.
 
+use crate::fixtures::{unbound_task, uniform};
 use gres_mapper::{CpuSet, Domain, Node, Step};
 
 const DOMAINS: usize = 4;
@@ -35,7 +36,7 @@ impl Case {
     fn facts(&self) -> (Node, Step) {
         let threads = |core: usize| [core as u32, core as u32 + 32];
         let cores = 0..self.cores.len();
-        let mut node = Node::uniform(self.gpus.len() as u8);
+        let mut node = uniform(self.gpus.len() as u8);
         node.cores = cores
             .clone()
             .map(|core| CpuSet::from_iter(threads(core)))
@@ -57,8 +58,8 @@ impl Case {
             gpu.locality.numa = Some(*domain as u32);
         }
         let mut step = Step::new(node.indexed().map(|(index, _)| index).collect(), self.tasks);
-        step.allocated_cpus = cores.flat_map(threads).collect();
-        step.cpus_per_task = self.cores_per_task.map(|cores| 2 * cores);
+        step.cpus.allocated = Some(cores.flat_map(threads).collect());
+        step.cpus.per_task = self.cores_per_task.map(|cores| 2 * cores);
         (node, step)
     }
 
@@ -143,7 +144,7 @@ fn no_way_to_give_out_the_cores_is_nearer_or_fairer() {
         let mut gpus = Vec::new();
         let mut owners = vec![tasks; case.cores.len()];
         for task in 0..tasks {
-            let mapping = plan.task(task).unwrap();
+            let mapping = plan.map(&unbound_task(&node, &step, task)).unwrap();
             gpus.push(mapping.indices()[mapping.own().unwrap()].0 as usize);
             let cpus = mapping.cpus().unwrap();
             for cpu in cpus.iter() {

@@ -1,5 +1,6 @@
 //! The word `cpus`: which CPUs each task gets, and what it is told of them.
 
+use crate::fixtures::unbound_task;
 use gres_mapper::mapping::{Affinity, MemoryBinding, Outcome, Start};
 use gres_mapper::slurm::CpuFacts;
 use gres_mapper::slurm::cpu_bind::typed_form;
@@ -22,7 +23,9 @@ pub fn node(name: &str, threads: u32) -> Node {
 
 fn step_on(gpus: &str, tasks: usize, cpus: &str) -> Step {
     let mut step = step(gpus, tasks);
-    step.allocated_cpus = cpus.parse().unwrap();
+    step.cpus.allocated = Some(cpus)
+        .filter(|list| !list.is_empty())
+        .map(|list| list.parse().unwrap());
     step
 }
 
@@ -30,7 +33,7 @@ fn step_on(gpus: &str, tasks: usize, cpus: &str) -> Step {
 fn shares(node: &Node, step: &Step, words: &str) -> String {
     let plan = gres_mapper::plan(node, step, request(words)).unwrap();
     let share = |rank| {
-        let mapping = plan.task(rank).unwrap();
+        let mapping = plan.map(&unbound_task(node, step, rank)).unwrap();
         format!(
             "{}@{}",
             mapping.indices(),
@@ -157,7 +160,7 @@ fn each_task_gets_its_share_of_the_nearest_cpus() {
         ("perlmutter", 1, "0,3", 1, "0-63", Some(2), "0,3@-"),
     ] {
         let mut step = step_on(gpus, tasks, cpus);
-        step.cpus_per_task = each;
+        step.cpus.per_task = each;
         assert_eq!(
             shares(&node(name, threads), &step, "per-task,cpus"),
             expected,
@@ -175,7 +178,7 @@ fn by_rank_keeps_one_list_and_spare_gpus_are_the_far_ones() {
         "3,0@0-3 3,0@48-51 3,0@4-7"
     );
     let mut two = step_on("0-3", 2, "0-31");
-    two.gpus_per_task = Some(1);
+    two.options.gpus_per_task = Some(1);
     assert_eq!(shares(&node, &two, "per-task,cpus"), "2@16-31 3@0-15");
 }
 
@@ -224,8 +227,8 @@ fn cpus_stay_where_they_were_listed_are_unknown_or_the_tasks_are_not_placed() {
         ("per-task", "", "0,48", "3@- 0@-", ""),
     ] {
         let mut step = step_on("0,3", 2, cpus);
-        step.cpus = vec!["0".parse().unwrap(), "48".parse().unwrap()];
-        step.typed_cpu_bind = typed_form(typed);
+        step.set_task_cpus(vec!["0".parse().unwrap(), "48".parse().unwrap()]);
+        step.options.typed_cpu_bind = typed_form(typed);
         assert_eq!(shares(&node, &step, words), expected, "{words} {typed}");
         let warned = warnings(&node, &step, words, &task(&node, &step, 0, ""));
         assert!(
@@ -317,7 +320,7 @@ fn a_step_uses_only_the_threads_that_it_asked_for() {
         let mut step = step("0", 1);
         step.env = env(variables);
         said.describe(&mut step, &node("perlmutter", 2));
-        assert_eq!(step.allocated_cpus.to_string(), expected);
+        assert_eq!(step.cpus.allocated.unwrap().to_string(), expected);
     }
 }
 
@@ -347,9 +350,9 @@ fn verbose_says_how_near_the_task_is() {
         ("per-task,cpus", "32-63", "0", "CPUs 48-63, near"),
     ] {
         let (node, mut step) = (node("perlmutter", 1), step_on("0,1", 2, cpus));
-        step.cpus = vec![own.parse().unwrap(); 2];
+        step.set_task_cpus(vec![own.parse().unwrap(); 2]);
         let said = CpuFacts {
-            allocated: step.allocated_cpus.clone(),
+            allocated: step.cpus.allocated.clone().unwrap(),
             ..CpuFacts::default()
         };
         let simulation = Simulation::new(&node, step, Some(Default::default()), said);
@@ -379,9 +382,15 @@ fn cores_with_a_thread_set_aside_leave_the_tasks_equal_shares() {
         ("48-51,112-113", 3),
     ] {
         let mut step = gres_mapper::Step::new("0,1".parse().unwrap(), 2);
-        step.allocated_cpus = allocated.parse().unwrap();
+        step.cpus.allocated = Some(allocated.parse().unwrap());
         let plan = gres_mapper::plan(&node, &step, "per-task,cpus".parse().unwrap()).unwrap();
-        let threads = [0, 1].map(|rank| plan.task(rank).unwrap().cpus().unwrap().len());
+        let threads = [0, 1].map(|rank| {
+            plan.map(&unbound_task(&node, &step, rank))
+                .unwrap()
+                .cpus()
+                .unwrap()
+                .len()
+        });
         assert_eq!(threads, [each; 2], "{allocated}");
     }
 }

@@ -6,7 +6,7 @@ use gres_mapper::text::listed;
 use crate::inference::{here, process};
 
 /// The minors, with `!` after one that Slurm's number does not select.
-fn expected(process: &Process, here: &NodeView) -> Option<String> {
+fn expected_list(process: &Process, here: &NodeView) -> Option<String> {
     let expected = process.expected(here).unwrap()?;
     Some(listed(expected.iter().map(|one| {
         format!(
@@ -25,9 +25,9 @@ fn without_constrain_devices_it_is_still_the_device_that_slurm_allocated() {
         "SLURM_GPUS_ON_NODE=1 SLURM_STEP_GPUS=0 CUDA_VISIBLE_DEVICES=0",
     );
     let mut here = here("");
-    assert_eq!(expected(&task, &here).unwrap(), "0");
+    assert_eq!(expected_list(&task, &here).unwrap(), "0");
     here.node.gres.remove(0);
-    assert_eq!(expected(&task, &here).unwrap(), "1!");
+    assert_eq!(expected_list(&task, &here).unwrap(), "1!");
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn without_slurms_files_it_is_what_the_cgroup_or_a_mapping_proves() {
             ..here(open)
         };
         assert_eq!(
-            expected(&process(0, false, &variables), &here).as_deref(),
+            expected_list(&process(0, false, &variables), &here).as_deref(),
             expected,
             "{variables}"
         );

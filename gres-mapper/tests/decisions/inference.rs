@@ -1,10 +1,11 @@
 //! What `exec` makes of a task, from facts alone.
 
+use crate::fixtures::uniform;
 use gres_mapper::inference::{
     CpuView, HostFacts, NodeView, PeerSummary, Process, SlurmTask, adopt_names,
 };
 use gres_mapper::mapping::{Outcome, Record};
-use gres_mapper::{Environment, GresSet, Node, Request, stock};
+use gres_mapper::{Environment, GresSet, Request, stock};
 
 use crate::fixtures::step;
 
@@ -27,7 +28,7 @@ pub fn process(rank: usize, is_child: bool, variables: &str) -> Process {
 
 /// A node of eight GPUs, on which the process can open `held`; all of them if that is empty.
 pub fn here(held: &str) -> NodeView {
-    let mut node = Node::uniform(8);
+    let mut node = uniform(8);
     node.constrained = !held.is_empty();
     let open = node.open_with(&held.parse::<GresSet>().unwrap());
     NodeView {
@@ -79,10 +80,10 @@ const UNCONSTRAINED: Execs = Execs {
 impl Execs {
     /// Each task's list, all that they said, and whether Slurm was asked.
     fn run(&self, tasks: usize, binding: &str, words: &str) -> (String, String, bool) {
-        let mut node = Node::uniform(8);
+        let mut node = uniform(8);
         node.constrained = self.constrained;
         let mut step = step(self.step, tasks);
-        (step.sharing, step.slurm) = (Some(self.sharing), self.slurm.parse().ok());
+        (step.options.sharing, step.host.slurm) = (Some(self.sharing), self.slurm.parse().ok());
         let mut all = Vec::new();
         for task in stock::tasks(&node, &step, Some(binding)).unwrap() {
             let names = [
@@ -400,11 +401,10 @@ fn the_batch_scripts_record_is_not_that_of_a_step_whose_number_it_inherited() {
         "SLURM_TASK_PID=7 SLURM_GPUS_ON_NODE=2 SLURM_STEP_GPUS=4,5",
     );
     let (mut env, here) = (in_script.env.clone(), here(""));
-    let (step, task) = in_script.as_task(&here).unwrap();
+    let inferred = in_script.as_task(&here).unwrap();
     env.apply(
-        gres_mapper::plan(&here.node, &step, Request::default())
-            .unwrap()
-            .map(&task)
+        inferred
+            .map(&here.node, Request::default())
             .unwrap()
             .changes(),
     );

@@ -1,7 +1,8 @@
 //! What `srun` tells the nodes, and how a node checks a step against its devices.
 
+use crate::fixtures::uniform;
+use gres_mapper::Selector;
 use gres_mapper::slurm::{Forwarded, SrunOptions, adopt_slurm_names, gpus_per_task};
-use gres_mapper::{Node, Selector};
 
 use crate::fixtures::{env, step, task, warnings};
 
@@ -110,7 +111,7 @@ fn a_variable_is_slurms_only_if_it_lists_the_steps_gpus() {
         (true, "CUDA_VISIBLE_DEVICES=GPU-1,GPU-3", &[Selector::Cuda]),
         (true, "CUDA_VISIBLE_DEVICES=GPU-3,GPU-1", &[]),
     ] {
-        let (mut node, mut step) = (Node::uniform(4), step("1,3", 2));
+        let (mut node, mut step) = (uniform(4), step("1,3", 2));
         node.gpus
             .iter_mut()
             .for_each(|gpu| gpu.uuid = Some(format!("GPU-{}", gpu.minor)));
@@ -123,10 +124,10 @@ fn a_variable_is_slurms_only_if_it_lists_the_steps_gpus() {
 
 #[test]
 fn a_gpu_of_the_step_that_cannot_be_opened_is_a_fault_of_the_node() {
-    let node = Node::uniform(4);
-    let error = step("1,2", 1)
-        .verify(&node, &node.files()[1..2])
-        .unwrap_err();
+    let node = uniform(4);
+    let error =
+        gres_mapper::slurm::verify_own_are_open(&step("1,2", 1), &node, &node.files()[1..2])
+            .unwrap_err();
     assert_eq!(error.kind(), gres_mapper::ErrorKind::NodeMismatch);
     assert!(
         error
@@ -137,9 +138,9 @@ fn a_gpu_of_the_step_that_cannot_be_opened_is_a_fault_of_the_node() {
 
 #[test]
 fn a_binding_that_gives_the_count_that_was_asked_for_is_no_cause_for_a_warning() {
-    let node = Node::uniform(4);
+    let node = uniform(4);
     let mut step = step("0-3", 2);
-    step.gpus_per_task = Some(2);
+    step.options.gpus_per_task = Some(2);
     for (words, binding) in [("repair", "per_task:2"), ("per-task", "per_task:1")] {
         let bound = format!("SLURMD_TRES_BIND=gres/gpu:{binding} SLURM_STEP_GPUS=0,1");
         assert_eq!(

@@ -1,5 +1,6 @@
 //! What one mapping exported reaches no later step or job.
 
+use crate::fixtures::uniform;
 use gres_mapper::mapping::{after_launch, before_launch, leftovers};
 use gres_mapper::{Environment, Node, Port, Task, Vendor};
 
@@ -16,7 +17,7 @@ const VALUE_HELP: [&str; 4] = [
 
 fn nodes() -> [Node; 3] {
     let mut nodes = [
-        Node::uniform(4),
+        uniform(4),
         node_of(Vendor::Amd, 4),
         node_of(Vendor::Intel, 4),
     ];

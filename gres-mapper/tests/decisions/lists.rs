@@ -37,7 +37,7 @@ fn the_bare_flag_is_repair_however_it_arrives() {
     assert!(
         ["", "(null)", "uuid"]
             .iter()
-            .all(|words| words.parse::<Request>().unwrap().mode == Mode::Repair)
+            .all(|words| words.parse::<Request>().unwrap().mode() == Mode::Repair)
     );
 }
 

@@ -6,6 +6,7 @@ mod cpu_oracle;
 mod cpus;
 mod cpus_inside;
 mod expected;
+#[path = "../fixtures/mod.rs"]
 mod fixtures;
 mod inference;
 mod launch;

@@ -1,12 +1,13 @@
 //! Which card the word `nic` names.
 
+use crate::fixtures::uniform;
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::{Locality, Node, PciAddress, Port};
 
 use crate::fixtures::{assert_has, mapped, step, task, warnings};
 
 fn node(gpus: u8, cards: usize) -> Node {
-    let mut node = Node::uniform(gpus);
+    let mut node = uniform(gpus);
     node.ports = (0..cards)
         .map(|at| Port::new(&format!("mlx5_{at}"), 1, 200))
         .collect();

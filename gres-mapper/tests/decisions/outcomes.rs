@@ -1,5 +1,6 @@
 //! Whether a task starts, what it is told, and which steps cannot be mapped.
 
+use crate::fixtures::{unbound_task, uniform};
 use gres_mapper::mapping::Outcome;
 use gres_mapper::stock::Simulation;
 use gres_mapper::text::printable;
@@ -38,7 +39,7 @@ fn strict_fails_a_task_for_any_warning_but_a_missing_card() {
         ),
         ("9", "strict", "fails: the step holds GPU 9"),
     ] {
-        let said = said(&Node::uniform(4), held, words);
+        let said = said(&uniform(4), held, words);
         assert!(
             said.starts_with(expected) && said.is_empty() == expected.is_empty(),
             "{words}: {said}"
@@ -69,7 +70,7 @@ fn a_step_that_cannot_be_mapped_has_an_error_of_its_kind() {
             .err()
             .map(|error| error.kind())
     };
-    let mut node = Node::uniform(200);
+    let mut node = uniform(200);
     assert_eq!(
         kind(&node, "0-127", 2, "per-task"),
         Some(ErrorKind::Unsupported)
@@ -100,10 +101,13 @@ fn a_step_that_cannot_be_mapped_has_an_error_of_its_kind() {
 
 #[test]
 fn a_rank_beyond_the_step_is_refused() {
-    let (node, step) = (Node::uniform(2), step("0,1", 2));
+    let (node, step) = (uniform(2), step("0,1", 2));
     let plan = gres_mapper::plan(&node, &step, request("per-task")).unwrap();
-    assert_eq!(plan.task(1).unwrap().own(), Some(0));
-    assert!(plan.task(2).is_err());
+    assert_eq!(
+        plan.map(&unbound_task(&node, &step, 1)).unwrap().own(),
+        Some(0)
+    );
+    assert!(plan.map(&unbound_task(&node, &step, 2)).is_err());
 }
 
 #[test]

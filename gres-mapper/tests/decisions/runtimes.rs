@@ -1,5 +1,6 @@
 //! How each runtime counts devices: what it makes of a variable, and what we therefore write.
 
+use crate::fixtures::{unbound_task, uniform};
 use gres_mapper::runtime::View;
 use gres_mapper::{Node, StepKind, Vendor, examples};
 
@@ -118,7 +119,7 @@ fn level_zero_counts_tiles_and_cannot_reorder() {
         ),
     ] {
         let mut step = step("0,4", 2);
-        step.cpus = cpus.map(|cpus| cpus.parse().unwrap()).to_vec();
+        step.set_task_cpus(cpus.map(|cpus| cpus.parse().unwrap()).to_vec());
         let task = task(
             &node,
             &step,
@@ -162,7 +163,7 @@ fn uuids_select_only_where_the_cgroup_keeps_jobs_apart() {
             "SLURM_STEP_GPUS LOCAL_RANK=1 GPU_REMAP_PCI_IDS=0000:02:00.0,0000:04:00.0",
         ),
     ] {
-        let mut node = with_uuids(Node::uniform(4));
+        let mut node = with_uuids(uniform(4));
         node.constrained = constrained;
         let mut step = step("1,3", 4);
         step.kind = kind;
@@ -187,7 +188,7 @@ fn without_constraindevices_a_number_of_two_models_stays_but_names_no_known_gpu(
 
 #[test]
 fn mig_instances_cannot_keep_by_ranks_promise() {
-    let mut node = Node::uniform(2);
+    let mut node = uniform(2);
     for (at, gres) in node.gres.iter_mut().enumerate() {
         gres.uuid = Some(format!("MIG-{at}"));
     }
@@ -204,7 +205,7 @@ fn mig_instances_cannot_keep_by_ranks_promise() {
     assert!(
         gres_mapper::plan(&node, &step, Default::default())
             .unwrap()
-            .task(0)
+            .map(&unbound_task(&node, &step, 0))
             .is_err()
     );
     node.constrained = false;
@@ -216,7 +217,7 @@ fn mig_instances_cannot_keep_by_ranks_promise() {
 
 #[test]
 fn the_gpus_that_the_second_of_two_tasks_is_expected_to_use() {
-    let node = Node::uniform(4);
+    let node = uniform(4);
     for (variables, expected) in [
         ("", "1"),
         ("CUDA_VISIBLE_DEVICES=3,2,1,0 GPU_REMAP_DEVICE=2", "1,0"),

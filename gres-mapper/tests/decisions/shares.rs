@@ -1,5 +1,6 @@
 //! Which GPUs go together when tasks have several, and how near a GPU of unknown domain is.
 
+use crate::fixtures::{unbound_task, uniform};
 use gres_mapper::{CpuSet, Domain, Node};
 
 use crate::fixtures::{request, step};
@@ -7,7 +8,7 @@ use crate::fixtures::{request, step};
 /// Each letter is a GPU behind the switch of that name: in NUMA domain 0 if it is small, and else in 1.
 /// CPU N is domain N.
 fn node(switches: &str) -> Node {
-    let mut node = Node::uniform(switches.len() as u8);
+    let mut node = uniform(switches.len() as u8);
     for (gpu, switch) in node.gpus.iter_mut().zip(switches.chars()) {
         let numa = u32::from(switch.is_uppercase());
         gpu.locality.numa = Some(numa);
@@ -22,11 +23,11 @@ fn node(switches: &str) -> Node {
 
 fn shares(node: &Node, cpus: &[&str], each: Option<usize>) -> Vec<Vec<usize>> {
     let mut step = step(&format!("0-{}", node.gpus.len() - 1), cpus.len());
-    step.cpus = cpus.iter().map(|cpus| cpus.parse().unwrap()).collect();
-    step.gpus_per_task = each;
+    step.set_task_cpus(cpus.iter().map(|cpus| cpus.parse().unwrap()).collect());
+    step.options.gpus_per_task = each;
     let plan = gres_mapper::plan(node, &step, request("per-task")).unwrap();
     let share = |rank| {
-        plan.task(rank)
+        plan.map(&unbound_task(node, &step, rank))
             .unwrap()
             .indices()
             .iter()

@@ -1,5 +1,6 @@
 //! A snapshot from a bug report becomes a test.
 
+use crate::fixtures::uniform;
 use gres_mapper::snapshot::{MAX_BYTES, Snapshot};
 use gres_mapper::{ErrorKind, Node};
 
@@ -38,7 +39,7 @@ fn a_damaged_or_newer_one_is_refused() {
     assert_eq!(MAX_BYTES, 4 * 1024 * 1024);
 
     let is_refused = |change: fn(&mut Node)| {
-        let mut node = Node::uniform(2);
+        let mut node = uniform(2);
         change(&mut node);
         kind(&serde_json::to_string(&Snapshot::new(node, None)).unwrap()).is_some()
     };

@@ -14,11 +14,13 @@ fn started(setting: &str, tasks: usize, binding: Option<&str>) -> String {
         (0..8).for_each(|at| node.gres[at].uuid = Some(format!("U{at}")));
     }
     let mut step = step("1-3,7", tasks);
-    step.sharing = Some(setting.contains("sharing"));
-    step.slurm = setting.split(' ').find_map(|word| word.parse().ok());
-    step.cpus = (0..tasks)
-        .map(|rank| if rank == 0 { "24-30" } else { "0-5" }.parse().unwrap())
-        .collect();
+    step.options.sharing = Some(setting.contains("sharing"));
+    step.host.slurm = setting.split(' ').find_map(|word| word.parse().ok());
+    step.set_task_cpus(
+        (0..tasks)
+            .map(|rank| if rank == 0 { "24-30" } else { "0-5" }.parse().unwrap())
+            .collect(),
+    );
     let describe = |task: &Task| {
         let [list, indices] =
             ["CUDA_VISIBLE_DEVICES", "SLURM_STEP_GPUS"].map(|name| task.env.get(name).unwrap());
@@ -170,7 +172,7 @@ fn before_25_05_a_whole_step_can_stop_short_of_its_jobs_cores() {
     let node = examples::node("reversed8").unwrap();
     let cpus = |release: &str, per_task| {
         let mut step = step("0,1", 2);
-        step.slurm = release.parse().ok();
+        step.host.slurm = release.parse().ok();
         let said = CpuFacts {
             of_job: "0-47".parse().unwrap(),
             ..CpuFacts::default()
@@ -178,7 +180,7 @@ fn before_25_05_a_whole_step_can_stop_short_of_its_jobs_cores() {
         let mut flags = stock::CpuFlags::default();
         flags.per_task = per_task;
         stock::give_cpus(&node, &mut step, &flags, said).unwrap();
-        step.allocated_cpus.to_string()
+        step.cpus.allocated.unwrap().to_string()
     };
     assert_eq!(cpus("25.05", None), "0-47");
     assert_eq!(cpus("24.11", None), "0-23");

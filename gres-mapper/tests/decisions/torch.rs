@@ -1,11 +1,12 @@
 //! The word `torch`: how a process finds the others.
 
+use crate::fixtures::uniform;
 use std::collections::BTreeSet;
 
 use gres_mapper::inference::Process;
 use gres_mapper::mapping::{Outcome, before_launch};
 use gres_mapper::slurm::StepPart;
-use gres_mapper::{Environment, Node, StepKind};
+use gres_mapper::{Environment, FirstNode, StepKind};
 
 use crate::fixtures::{assert_has, env, mapped, request, step, task, warnings};
 use crate::inference::here;
@@ -14,8 +15,8 @@ const FIFTH: &str = "SLURM_PROCID=5 SLURM_STEP_NUM_TASKS=8 SLURM_JOB_ID=0 SLURM_
 
 /// Local task 1 of 2, in a step whose rank 0 is on n7.
 fn exported(gpus: &str, words: &str, variables: &str) -> Environment {
-    let (node, mut step) = (Node::uniform(4), step(gpus, 2));
-    step.first_node = Some("n7".into());
+    let (node, mut step) = (uniform(4), step(gpus, 2));
+    step.options.first_node = Some(FirstNode::named("n7"));
     step.env = env(variables);
     mapped(&node, &step, words, &task(&node, &step, 1, variables))
 }
@@ -84,7 +85,7 @@ fn neither_a_batch_script_nor_a_later_step_gets_them() {
         &later,
         "RANK WORLD_SIZE MASTER_ADDR MASTER_PORT=1234 LOCAL_WORLD_SIZE=4",
     );
-    let (node, mut step) = (Node::uniform(4), step("1,3", 1));
+    let (node, mut step) = (uniform(4), step("1,3", 1));
     step.kind = StepKind::Launcher;
     assert_has(
         &mapped(&node, &step, "torch", &task(&node, &step, 0, FIFTH)),
@@ -113,7 +114,7 @@ fn the_steps_of_neighbouring_jobs_all_have_their_own_port() {
 
 #[test]
 fn rank_0_warns_if_it_is_not_where_the_others_look_for_it() {
-    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
+    let (node, mut step) = (uniform(4), step("1,3", 2));
     let first = task(
         &node,
         &step,
@@ -125,7 +126,7 @@ fn rank_0_warns_if_it_is_not_where_the_others_look_for_it() {
         (Some("n2"), "but it is n1"),
         (None, "export MASTER_ADDR"),
     ] {
-        step.first_node = first_node.map(str::to_owned);
+        step.options.first_node = first_node.map(FirstNode::named);
         let warned = warnings(&node, &step, "torch", &first);
         assert!(
             warned.contains(said) && warned.is_empty() == said.is_empty(),
@@ -203,7 +204,7 @@ fn task_0_is_in_the_lowest_component() {
 
 #[test]
 fn a_component_without_gpus_gets_its_ranks() {
-    let (node, mut step) = (Node::uniform(4), step("", 2));
+    let (node, mut step) = (uniform(4), step("", 2));
     step.env = env("SLURM_GPU_REMAP_HET=1");
     let task = task(&node, &step, 1, FIFTH);
     assert_has(

@@ -1,5 +1,6 @@
 //! Which variables a mapping writes, and which it must leave to Slurm, the user and the task's script.
 
+use crate::fixtures::uniform;
 use gres_mapper::{DeviceFile, DeviceMinor, Gres, Node, Selector, StepKind, Vendor};
 
 use crate::fixtures::{assert_has, env, mapped, node_of, step, task, two_models, warnings};
@@ -78,7 +79,7 @@ fn where_slurm_selects_amd_gpus_by_cudas_variable_no_other_is_put_above_it() {
 
 #[test]
 fn a_container_gets_the_file_and_the_names_of_what_the_mapping_added() {
-    let (node, mut step) = (Node::uniform(4), step("1,3", 2));
+    let (node, mut step) = (uniform(4), step("1,3", 2));
     let file = "APPTAINER_ENV_FILE SINGULARITY_ENV_FILE=/file APPTAINERENV_CUDA_VISIBLE_DEVICES";
     let none = "SINGULARITY_ENV_FILE GPU_REMAP_CONTAINER APPTAINERENV_CUDA_VISIBLE_DEVICES";
     for (kind, words, variables, expected) in [
@@ -144,7 +145,7 @@ fn repair_keeps_the_order_of_two_models() {
 
 #[test]
 fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() {
-    let mut node = Node::uniform(5);
+    let mut node = uniform(5);
     node.gpus[0].model = "T400".to_owned();
     node.gres.remove(0);
     let lost_one = "SLURMD_TRES_BIND=gres/gpu:none CUDA_VISIBLE_DEVICES=1 SLURM_STEP_GPUS=3";
@@ -165,7 +166,7 @@ fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() 
 
 #[test]
 fn a_variable_that_slurm_does_not_set_is_added_only_where_the_task_needs_it() {
-    let mut node = Node::uniform(4);
+    let mut node = uniform(4);
     node.selectors.clear();
     let users = "CUDA_VISIBLE_DEVICES=1";
     let rows = [
@@ -184,7 +185,7 @@ fn a_variable_that_slurm_does_not_set_is_added_only_where_the_task_needs_it() {
 
 #[test]
 fn uuids_stay_in_slurms_order() {
-    let mut node = Node::uniform(4);
+    let mut node = uniform(4);
     node.gres.reverse();
     for (at, gpu) in node.gpus.iter_mut().enumerate() {
         gpu.uuid = Some(format!("GPU-{at}"));
@@ -199,7 +200,7 @@ fn uuids_stay_in_slurms_order() {
 
 #[test]
 fn two_mig_instances_of_one_gpu_are_told_apart() {
-    let mut node = Node::uniform(1);
+    let mut node = uniform(1);
     let instance = |number: u32| {
         let mut gres = Gres::new(vec![
             DeviceFile::Nvidia(DeviceMinor(0)),
@@ -218,12 +219,19 @@ fn two_mig_instances_of_one_gpu_are_told_apart() {
 
 #[test]
 fn a_render_node_that_the_user_cannot_open_does_not_cost_the_nvidia_gpu_beside_it() {
-    let (mut node, step) = (Node::uniform(2), step("0,1", 2));
+    let (mut node, step) = (uniform(2), step("0,1", 2));
     let task = task(&node, &step, 0, "");
     for (minor, gres) in (128..).zip(&mut node.gres) {
         gres.files.push(DeviceFile::Render(DeviceMinor(minor)));
     }
-    assert_eq!(step.verify(&node, &task.open), Ok(()));
+    assert_eq!(
+        gres_mapper::slurm::verify_own_are_open(&step, &node, &task.open),
+        Ok(())
+    );
+    assert_eq!(
+        gres_mapper::slurm::verify_others_are_closed(&step, &node, &task.open),
+        Ok(())
+    );
     assert_has(
         &mapped(&node, &step, "repair", &task),
         "CUDA_VISIBLE_DEVICES=0,1",
@@ -232,8 +240,8 @@ fn a_render_node_that_the_user_cannot_open_does_not_cost_the_nvidia_gpu_beside_i
 
 #[test]
 fn tasks_that_get_fewer_gpus_than_they_asked_for_are_told() {
-    let (node, mut step) = (Node::uniform(4), step("0,1", 2));
-    step.gpus_per_task = Some(2);
+    let (node, mut step) = (uniform(4), step("0,1", 2));
+    step.options.gpus_per_task = Some(2);
     assert!(
         warnings(&node, &step, "per-task", &task(&node, &step, 0, "")).contains("some get fewer")
     );

@@ -1,5 +1,6 @@
 //! Which process `exec` takes itself to be, and what it remembers of an earlier mapping.
 
+use crate::fixtures::uniform;
 use gres_mapper::inference::{NodeView, Process, SlurmTask, Worker, adopt_names};
 use gres_mapper::mapping::Outcome;
 use gres_mapper::{Environment, Node, Vendor};
@@ -181,7 +182,7 @@ fn mig_instances_that_the_files_do_not_list_are_known_by_slurms_names() {
 #[test]
 fn the_runtime_is_that_of_the_gpus_that_can_be_opened() {
     let mut here = here("0");
-    here.node = Node::with_gpus([Node::uniform(1).gpus, node_of(Vendor::Amd, 1).gpus].concat());
+    here.node = Node::with_gpus([uniform(1).gpus, node_of(Vendor::Amd, 1).gpus].concat());
     here.open = vec![here.node.gpus[1].file()];
     assert_eq!(here.vendor(), Some(Vendor::Amd));
 }

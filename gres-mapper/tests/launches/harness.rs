@@ -8,7 +8,9 @@ use gres_mapper::slurm::{CpuFacts, cpu_bind};
 use gres_mapper::srun::Flags;
 use gres_mapper::stock::Simulation;
 use gres_mapper::variables::{Use, is_relevant, use_of};
-use gres_mapper::{Action, Change, CpuSet, Environment, GresSet, Node, SiteDefault, Step, Task};
+use gres_mapper::{
+    Action, Change, CpuSet, Environment, FirstNode, GresSet, Node, SiteDefault, Step, Task,
+};
 
 /// One `srun` on one node.
 #[derive(Clone)]
@@ -103,11 +105,12 @@ impl Srun {
             ..CpuFacts::default()
         };
         let mut step = Step::new(self.held.parse().unwrap(), flags.size(1024).unwrap().tasks);
-        step.slurm = self.slurm.parse().ok();
+        step.host.slurm = self.slurm.parse().ok();
         let form = cpu_flags.bind.unwrap_or(by_slurm);
-        step.cpus = cpu_bind::task_cpus(form, step.tasks, &self.node.domains).unwrap();
-        step.cpus.resize(step.tasks, cpus.allocated.clone());
-        step.first_node = Some("n1".to_owned());
+        let mut task_cpus = cpu_bind::task_cpus(form, step.tasks, &self.node.domains).unwrap();
+        task_cpus.resize(step.tasks, cpus.allocated.clone());
+        step.set_task_cpus(task_cpus);
+        step.options.first_node = Some(FirstNode::named("n1"));
         step.env = self.env.clone();
         step.env.set("SLURM_CPU_BIND", cpu_flags.bind);
         let per_task = cpu_flags.per_task.map(|count| count.to_string());

@@ -4,6 +4,8 @@ mod auto;
 mod default;
 mod far;
 mod faults;
+#[path = "../fixtures/mod.rs"]
+mod fixtures;
 mod forgeries;
 mod harness;
 mod hints;

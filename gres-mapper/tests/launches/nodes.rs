@@ -1,10 +1,11 @@
 //! The nodes that the launches run on.
 
+use crate::fixtures::uniform;
 use gres_mapper::{DeviceFile, DeviceMinor, Domain, Gres, Node, Port, Vendor, examples};
 
 /// As the lab's: GPUs 0-3 are beside CPU 1 and GPUs 4-7 beside CPU 0, with a card for each two.
 pub fn crossed() -> Node {
-    let mut node = Node::uniform(8);
+    let mut node = uniform(8);
     let cpu = |id: u32| [id].into_iter().collect();
     node.domains = vec![
         Domain::new(0, cpu(0), vec![10, 20]),
@@ -33,7 +34,7 @@ pub fn unconstrained() -> Node {
 
 /// Two GPUs of three instances each.
 pub fn mig() -> Node {
-    let mut node = Node::uniform(2);
+    let mut node = uniform(2);
     let instance = |number: u32| {
         let mut gres = Gres::new(vec![
             DeviceFile::Nvidia(DeviceMinor(number / 3)),

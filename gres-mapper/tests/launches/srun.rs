@@ -1,6 +1,7 @@
 //! The public API: lines as people paste them, and what each task tells.
 
-use gres_mapper::{DeviceFile, DeviceMinor, Launch, LaunchedTask, Node, Srun, examples};
+use crate::fixtures::uniform;
+use gres_mapper::{DeviceFile, DeviceMinor, Launch, LaunchedTask, Srun, examples};
 
 use crate::harness::gres;
 use crate::nodes::{crossed, unconstrained, with_threads};
@@ -197,7 +198,7 @@ fn a_shared_nodes_cpus_and_a_gpu_that_slurm_does_not_manage() {
         "0-1 60-61"
     );
 
-    let mut node = Node::uniform(3);
+    let mut node = uniform(3);
     node.gres.remove(0);
     let launch = srun("--gpu-remap").run(&node, gres("1")).unwrap();
     assert_eq!(launch.stock[0].devices(), [None]);
@@ -223,7 +224,7 @@ fn a_wrong_line_is_an_error_that_names_the_cause() {
     for (line, cause) in [
         ("--gpus-per-tsak=1", "'--gpus-per-tsak'"),
         ("-n0", "--ntasks"),
-        ("--gpu-remap=fastest", "unknown word 'fastest'"),
+        ("--gpu-remap=fastest", "unknown mode or option 'fastest'"),
         ("--gpu-remap by-rank ./a", "use --gpu-remap=by-rank"),
         ("-n1 ./a : -n2 ./b", "one at a time"),
         ("-J 'open", "quotes"),
@@ -246,7 +247,7 @@ fn a_wrong_line_is_an_error_that_names_the_cause() {
     ] {
         let launch = line
             .parse()
-            .and_then(|srun: Srun| srun.run(&Node::uniform(8), gres("1-3,7")));
+            .and_then(|srun: Srun| srun.run(&uniform(8), gres("1-3,7")));
         let error = launch.unwrap_err().to_string();
         assert!(error.contains(cause), "{line}: {error}");
     }
@@ -270,7 +271,7 @@ fn a_wrong_line_is_an_error_that_names_the_cause() {
 #[test]
 fn a_node_lists_every_allocation_once() {
     let listed = |count| {
-        Node::uniform(4)
+        uniform(4)
             .allocations(count)
             .map(|set| set.to_string())
             .collect::<Vec<_>>()

@@ -8,6 +8,7 @@ mod this_stepd;
 
 use std::sync::OnceLock;
 
+use gres_mapper::Host;
 use gres_mapper::mapping::{Record, UNDO_NOTES, after_launch};
 use gres_mapper::slurm::{Forwarded, StepFacts};
 use slurm_spank::SpankHandle;
@@ -42,11 +43,14 @@ fn facts(spank: &SpankHandle, config: &Config) -> StepFacts {
     StepFacts {
         is_job: [headers::SLURM_BATCH_SCRIPT, headers::SLURM_INTERACTIVE_STEP].contains(&id),
         tasks: spank.job_local_task_count().unwrap_or_default() as usize,
-        version: spank
-            .slurm_version()
-            .ok()
-            .and_then(|text| text.parse().ok()),
-        is_unchecked: config.public_only,
+        host: Host {
+            slurm: spank
+                .slurm_version()
+                .ok()
+                .and_then(|text| text.parse().ok()),
+            is_unchecked: config.public_only,
+            ..Host::default()
+        },
         launch: LAUNCH.get().cloned(),
         env: job_env::read(spank),
         ..StepFacts::default()

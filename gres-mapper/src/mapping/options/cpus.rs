@@ -17,9 +17,9 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
             "cpus does not override --cpu-bind={form}, so the tasks keep those CPUs; \
              drop that flag, or unset SLURM_CPU_BIND if it is inherited"
         ),
-        Some(CpuObstacle::Unknown) if plan.step.is_unchecked => format!(
+        Some(CpuObstacle::Unknown) if plan.step.host.is_unchecked => format!(
             "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs{}",
-            plan.step.if_unchecked()
+            plan.step.host.if_unchecked()
         ),
         Some(CpuObstacle::Unknown) => {
             "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs; \
@@ -39,7 +39,7 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
                 if *cpus != task.cpus && task.env.get("MV2_ENABLE_AFFINITY").is_none() {
                     mapping.changes.push(Change::set("MV2_ENABLE_AFFINITY", 0));
                 }
-                if task.worker.is_some() {
+                if plan.overrides.worker.is_some() {
                     mapping.changes.extend(cpu_bind::removed());
                 } else {
                     mapping
@@ -48,10 +48,12 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
                 }
                 return;
             }
-            _ if task.is_narrowed => "the task keeps its CPUs, since its script chose its GPUs; \
+            _ if plan.overrides.keeps_variables => {
+                "the task keeps its CPUs, since its script chose its GPUs; \
                 leave that choice to gpu-remap, or drop the word cpus"
-                .to_owned(),
-            _ if plan.request.mode == Mode::Auto => return,
+                    .to_owned()
+            }
+            _ if plan.request.mode() == Mode::Auto => return,
             _ => "the tasks keep their CPUs, since they were not placed; add --gpu-bind=none"
                 .to_owned(),
         },

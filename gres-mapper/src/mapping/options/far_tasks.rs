@@ -23,7 +23,7 @@ pub(crate) fn note(plan: &Plan, task: &Task) -> Option<String> {
         .find(|(_, gpus)| plan.placement.is_some() && remedies.has_idle_cores_near(gpus));
     let (cpus, gpus) = match curable {
         Some(task) => task,
-        None if step.job.may_own_node => far.first()?,
+        None if step.cpus.job.may_own_node => far.first()?,
         None => return None,
     };
     let nearness = remedies.nearness(cpus, gpus)?;

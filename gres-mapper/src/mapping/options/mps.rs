@@ -10,7 +10,7 @@ use crate::mapping::task::numbering::Numbering;
 use crate::placement::GpuPosition;
 use crate::runtime::View;
 use crate::text::listed;
-use crate::{Change, DaemonOwner, Environment, List, Selector, StepKind, Task, Vendor};
+use crate::{Change, CpuSet, DaemonOwner, Environment, List, Selector, StepKind, Task, Vendor};
 
 /// The most clients that the server of one GPU takes.
 const MAX_CLIENTS: usize = 48;
@@ -27,10 +27,10 @@ pub(crate) fn export(
     mapping: &mut Mapping,
 ) {
     // Its job's flag is meant for its steps.
-    if plan.step.kind == StepKind::Launcher && !task.is_narrowed {
+    if plan.step.kind == StepKind::Launcher && !plan.overrides.keeps_variables {
         return;
     }
-    let is_users_list = task.is_narrowed || plan.user_selection.is_some();
+    let is_users_list = plan.overrides.keeps_variables || plan.user_selection.is_some();
     if let Some(DaemonOwner::User(Some(daemons_list))) = &task.mps.reaches {
         if numbering.vendor == Vendor::Nvidia && !is_users_list {
             let uuids = uuids_if_numbers_are_wrong(plan, numbering, daemons_list);
@@ -39,7 +39,7 @@ pub(crate) fn export(
                 .extend(uuids.map(|uuids| Change::set(Selector::Cuda.name(), uuids)));
         }
     }
-    if !plan.request.mps {
+    if !plan.request.mps() {
         return;
     }
     match daemon(plan, task, choice, &numbering.gpus()) {
@@ -105,7 +105,12 @@ fn daemon(
     Ok(Some(MpsDaemon {
         directory: format!("{stem}.{}", gpu.pci),
         gpu: uuid.to_owned(),
-        cpus: task.cpus.clone().with(&plan.step.allocated_cpus),
+        cpus: plan
+            .step
+            .cpus
+            .allocated
+            .iter()
+            .fold(task.cpus.clone(), CpuSet::with),
     }))
 }
 
@@ -133,8 +138,9 @@ fn obstacle(plan: &Plan, task: &Task) -> Option<&'static str> {
 
 fn is_on_shared_gpu(plan: &Plan, task: &Task, choice: &Choice) -> Result<bool, &'static str> {
     // A sweep does not say how many runs it has at a time.
-    let is_in_sweep = task.is_narrowed
-        || task
+    let is_in_sweep = plan.overrides.keeps_variables
+        || plan
+            .overrides
             .worker
             .as_ref()
             .is_some_and(|worker| worker.local_size.is_none());

@@ -1,10 +1,10 @@
 //! What `torch.distributed` needs for a process to find the others.
 
+use crate::mapping::plan::WorkerFacts;
 use crate::mapping::task::mapping::Mapping;
-use crate::model::step::WorkerFacts;
 use crate::slurm::tasks_in_step;
 use crate::text::printable;
-use crate::{Change, Environment, Mode, Request, Step, StepKind, Task};
+use crate::{Change, Environment, FirstNode, Mode, Request, Step, StepKind, Task};
 
 const LOOPBACK: &str = "127.0.0.1";
 /// PyTorch's usual port, for outside Slurm.
@@ -25,11 +25,17 @@ struct Place {
     /// How many are on this node, if known.
     local_size: Option<usize>,
     /// Rank 0's node, if known.
-    address: Option<String>,
+    first_node: Option<FirstNode>,
     port: usize,
 }
 
-pub(crate) fn export(request: Request, step: &Step, task: &Task, mapping: &mut Mapping) {
+pub(crate) fn export(
+    request: Request,
+    step: &Step,
+    worker: Option<&WorkerFacts>,
+    task: &Task,
+    mapping: &mut Mapping,
+) {
     if step.kind == StepKind::Launcher {
         return;
     }
@@ -40,18 +46,18 @@ pub(crate) fn export(request: Request, step: &Step, task: &Task, mapping: &mut M
     // In a PyTorch image, pyxis sets it to the local rank, which may be beyond the task's GPUs.
     let is_from_image =
         task.env.get("LOCAL_RANK").is_some() && step.env.get("LOCAL_RANK").is_none();
-    let is_wanted = request.local_rank || (is_from_image && request.mode == Mode::PerTask);
+    let is_wanted = request.local_rank || (is_from_image && request.mode() == Mode::PerTask);
     if request.torch || (is_wanted && mapping.own.is_some()) {
         mapping.changes.push(Change::set("LOCAL_RANK", local_rank));
     }
     if request.torch {
-        export_place(step, task, mapping);
+        export_place(step, worker, task, mapping);
     }
 }
 
-fn export_place(step: &Step, task: &Task, mapping: &mut Mapping) {
+fn export_place(step: &Step, worker: Option<&WorkerFacts>, task: &Task, mapping: &mut Mapping) {
     let env = &task.env;
-    let place = match &task.worker {
+    let place = match worker {
         Some(worker) => under_launcher(worker, step, env),
         None => Some(in_step(step, task)),
     };
@@ -79,26 +85,27 @@ fn export_place(step: &Step, task: &Task, mapping: &mut Mapping) {
     if !is_free("MASTER_ADDR") {
         return;
     }
-    let Some(address) = place.address else {
-        let remedy = match task.worker {
+    let Some(FirstNode { name, address }) = place.first_node else {
+        let remedy = match worker {
             Some(_) => "export MASTER_ADDR with its name",
             None => FIND_RANK_0,
         };
-        let cause = step.if_unchecked();
+        let cause = step.host.if_unchecked();
         let warning = format!("torch cannot tell which node has rank 0; {remedy}{cause}");
         return mapping.warnings.push(warning);
     };
     // Only rank 0 can check it, and the other nodes cannot be told.
     match env.get("SLURMD_NODENAME") {
-        Some(node) if place.rank == 0 && address != node && address != LOOPBACK => mapping.warnings.push(format!(
+        Some(node) if place.rank == 0 && name != node && name != LOOPBACK => mapping.warnings.push(format!(
             "torch took {} for the node of rank 0, but it is {}; export MASTER_ADDR with that name",
-            printable(&address),
+            printable(&name),
             printable(node)
         )),
         _ => {}
     }
-    let address = step.first_address.as_ref().unwrap_or(&address);
-    mapping.changes.push(Change::set("MASTER_ADDR", address));
+    mapping
+        .changes
+        .push(Change::set("MASTER_ADDR", address.unwrap_or(name)));
 }
 
 fn in_step(step: &Step, task: &Task) -> Place {
@@ -109,14 +116,14 @@ fn in_step(step: &Step, task: &Task) -> Place {
             rank,
             size,
             local_size: Some(step.tasks),
-            address: step.first_node.clone(),
+            first_node: step.options.first_node.clone(),
             port: port(env, env.number("SLURM_STEP_ID")),
         },
         _ => Place {
             rank: task.rank,
             size: step.tasks,
             local_size: Some(step.tasks),
-            address: Some(LOOPBACK.to_owned()),
+            first_node: Some(FirstNode::named(LOOPBACK)),
             port: USUAL_PORT,
         },
     }
@@ -128,7 +135,7 @@ fn under_launcher(worker: &WorkerFacts, step: &Step, env: &Environment) -> Optio
         rank: worker.rank?,
         size,
         local_size: worker.local_size,
-        address: (size == step.tasks).then(|| LOOPBACK.to_owned()),
+        first_node: (size == step.tasks).then(|| FirstNode::named(LOOPBACK)),
         // The workers beside mpirun are in another step than those on other nodes.
         port: port(env, None),
     })

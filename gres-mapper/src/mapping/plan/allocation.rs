@@ -29,7 +29,7 @@ impl<'a> Allocation<'a> {
             follow_slurm_numbers(node, step, vendor, &mut gpus);
         }
         gpus.sort_by_key(|allocated| (allocated.gpu.map(|gpu| gpu.pci), allocated.index));
-        let total = step.gpu_count();
+        let total = step.gpus.len();
         Ok(Self {
             node,
             gpus,

@@ -3,9 +3,12 @@
 mod allocation;
 pub(crate) mod mode;
 mod named_gpus;
+mod overrides;
 mod user_selection;
 
 pub(crate) use named_gpus::{named_gpus, shares_by_index};
+pub use overrides::Overrides;
+pub(crate) use overrides::{Meaning, WorkerFacts};
 
 use allocation::Allocation;
 
@@ -20,6 +23,7 @@ const MAX_TASKS: usize = u16::MAX as usize;
 pub struct Plan<'a> {
     pub(crate) node: &'a Node,
     pub(crate) step: &'a Step,
+    pub(crate) overrides: &'a Overrides,
     /// What was asked.
     pub(crate) request: Request,
     /// The mode in force, which is never `auto`.
@@ -33,19 +37,37 @@ pub struct Plan<'a> {
 
 /// Plans a step on a node. The same facts always give the same plan.
 pub fn plan<'a>(node: &'a Node, step: &'a Step, request: Request) -> Result<Plan<'a>, Error> {
-    let mut plan = Plan::unplaced(node, step, request)?;
-    if plan.places() {
-        plan.placement = Some(plan.place());
-    }
-    Ok(plan)
+    Plan::placed(node, step, request, Overrides::none())
 }
 
 impl<'a> Plan<'a> {
-    /// All of the plan that can be made before the tasks have their CPUs.
+    pub(crate) fn placed(
+        node: &'a Node,
+        step: &'a Step,
+        request: Request,
+        overrides: &'a Overrides,
+    ) -> Result<Self, Error> {
+        let mut plan = Self::new(node, step, request, overrides)?;
+        if plan.places() {
+            plan.placement = Some(plan.place());
+        }
+        Ok(plan)
+    }
+
+    /// The part of the plan that can be made before the tasks have their CPUs.
     pub(crate) fn unplaced(
         node: &'a Node,
         step: &'a Step,
         request: Request,
+    ) -> Result<Self, Error> {
+        Self::new(node, step, request, Overrides::none())
+    }
+
+    fn new(
+        node: &'a Node,
+        step: &'a Step,
+        request: Request,
+        overrides: &'a Overrides,
     ) -> Result<Self, Error> {
         if !(1..=MAX_TASKS).contains(&step.tasks) {
             let message = format!(
@@ -54,12 +76,13 @@ impl<'a> Plan<'a> {
             );
             return Err(Error::new(ErrorKind::InvalidInput, message));
         }
-        let indices = if request.mode.maps() {
+        let indices = if request.mode().maps() {
             &step.gpus[..]
         } else {
             &[]
         };
-        let allocation = Allocation::new(node, step, indices)?;
+        let mut allocation = Allocation::new(node, step, indices)?;
+        allocation.total += overrides.unseen_gpus;
         let user_selection = allocation
             .vendor
             .and_then(|vendor| user_selection::find(node, step, vendor));
@@ -70,6 +93,7 @@ impl<'a> Plan<'a> {
         let plan = Self {
             node,
             step,
+            overrides,
             request,
             mode,
             allocation,
@@ -86,8 +110,8 @@ impl<'a> Plan<'a> {
 
     /// Whether it needs a placement.
     pub(crate) fn places(&self) -> bool {
-        let is_distributed =
-            !self.step.keeps_all_gpus() || placement::moves_lone_task(self.step, self.request);
+        let is_distributed = !self.step.keeps_all_gpus()
+            || (self.allocation.total == 1 && placement::moves_lone_task(self.step, self.request));
         self.mode.places() && is_distributed && !self.step.gpus.is_empty()
     }
 
@@ -97,8 +121,7 @@ impl<'a> Plan<'a> {
         let localities: Vec<_> = gpus
             .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
             .collect();
-        let mut request = self.request;
-        request.mode = self.mode;
+        let request = self.request.resolved(self.mode);
         match named_gpus(self.node, self.step, &self.allocation) {
             Some(named) => {
                 placement::place_as_named(self.node, self.step, request, &localities, &named)

@@ -7,8 +7,8 @@ use crate::{Mode, Request, Step, Vendor};
 
 /// The mode of the `request`, or the one that `auto` stands for.
 pub(crate) fn resolve(request: Request, step: &Step, allocation: &Allocation) -> Mode {
-    if request.mode != Mode::Auto {
-        return request.mode;
+    if request.mode() != Mode::Auto {
+        return request.mode();
     }
     let Some(vendor) = allocation.vendor else {
         return Mode::Repair;
@@ -16,11 +16,11 @@ pub(crate) fn resolve(request: Request, step: &Step, allocation: &Allocation) ->
     let count = allocation.total;
     match Binding::of_step(step) {
         Binding::None => Mode::ByRank,
-        _ if moves_lone_task(step, request) => Mode::PerTask,
+        _ if count == 1 && moves_lone_task(step, request) => Mode::PerTask,
         // It has no peer to reach.
         _ if step.keeps_all_gpus() => Mode::Repair,
         Binding::PerTask(each)
-            if step.gpus_per_task == Some(each) && each * step.tasks <= count =>
+            if step.options.gpus_per_task == Some(each) && each * step.tasks <= count =>
         {
             Mode::PerTask
         }
@@ -35,8 +35,8 @@ pub(crate) fn resolve(request: Request, step: &Step, allocation: &Allocation) ->
 /// The same where the node cannot be read.
 pub(crate) fn resolve_without_node(request: Request, step: &Step) -> Mode {
     let has_users_list = step.env.get("HIP_VISIBLE_DEVICES").is_some();
-    if request.mode == Mode::Auto || (request.mode.places() && has_users_list) {
+    if request.mode() == Mode::Auto || (request.mode().places() && has_users_list) {
         return Mode::Repair;
     }
-    request.mode
+    request.mode()
 }

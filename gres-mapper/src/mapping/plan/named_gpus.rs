@@ -16,22 +16,26 @@ pub(crate) fn named_gpus(
         return None;
     }
     // Shards are dealt out by counts that only Slurm has, so its marks are the best source.
-    if step.bound_gpus.len() == step.tasks && step.sharing != Some(true) {
-        let marked = step.bound_gpus.iter();
-        return marked.map(|gpus| allocation.positions_of(gpus)).collect();
+    if let Some(marked) = step.forked.as_ref().and_then(|forked| forked.gpus.as_ref()) {
+        if step.options.sharing != Some(true) {
+            return marked
+                .iter()
+                .map(|gpus| allocation.positions_of(gpus))
+                .collect();
+        }
     }
     let by_uuid = node.gres.iter().any(|gres| gres.uuid.is_some());
-    let counts_the_steps_gpus = match step.sharing {
+    let counts_the_steps_gpus = match step.options.sharing {
         _ if by_uuid => false,
         Some(true) => !shares_by_index(step),
         _ => node.constrained,
     };
     let indices_of = |rank: usize| -> Option<Vec<GresIndex>> {
         if counts_the_steps_gpus {
-            let positions = positions_by_binding(&step.tres_bind, step.gpus.len(), rank)?;
+            let positions = positions_by_binding(&step.options.tres_bind, step.gpus.len(), rank)?;
             return Some(positions.into_iter().map(|at| step.gpus[at]).collect());
         }
-        let listed = listed_gpus(&step.tres_bind, rank + 1)?.pop()?;
+        let listed = listed_gpus(&step.options.tres_bind, rank + 1)?.pop()?;
         let mut indices: Vec<_> = listed.into_iter().map(GresIndex).collect();
         indices.retain(|index| step.gpus.contains(index));
         Some(if indices.is_empty() {
@@ -48,6 +52,9 @@ pub(crate) fn named_gpus(
 /// Whether Slurm counts the node's GPUs under `allow-task-sharing`, and not the step's.
 /// It does so before 24.05.2, and where `AutoDetect` has found a MIG instance anywhere on the node.
 pub(crate) fn shares_by_index(step: &Step) -> bool {
-    let is_old = step.slurm.is_some_and(|slurm| slurm < SHARING_BY_POSITION);
-    is_old || step.has_detected_mig
+    let is_old = step
+        .host
+        .slurm
+        .is_some_and(|slurm| slurm < SHARING_BY_POSITION);
+    is_old || step.host.has_detected_mig
 }

@@ -7,6 +7,7 @@
 mod record;
 
 pub use record::Record;
+pub(crate) use record::task_of;
 
 use crate::model::variables;
 use crate::model::variables::{Use, use_of};

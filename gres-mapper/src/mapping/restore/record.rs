@@ -3,12 +3,13 @@
 use std::fmt;
 
 use crate::model::numbers::digits_in;
-use crate::{Environment, GresIndex, GresSet, List, Request, Task};
+use crate::{Environment, GresIndex, GresSet, List, Request};
 
 /// A mapping replaces Slurm's variables, so it keeps here what they said. No mapping of the plugin depends on it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
-    task: String,
+    /// Identifies the Slurm task that the mapping was made in.
+    pub(crate) task: String,
     /// The rank under `mpirun` or `torchrun` that the mapping was for; empty for a Slurm task.
     pub worker: String,
     /// The words that were asked for.
@@ -24,24 +25,6 @@ pub struct Record {
 impl Record {
     /// The variable that holds it.
     pub const VARIABLE: &str = "GPU_REMAP_STATE";
-
-    pub(crate) fn new(
-        request: Request,
-        shared_gpus: GresSet,
-        task: &Task,
-        bound: List<GresIndex>,
-        seen: List<GresIndex>,
-    ) -> Self {
-        let worker = task.worker.as_ref().map(|worker| worker.name.clone());
-        Self {
-            task: task_of(&task.env),
-            worker: worker.unwrap_or_default(),
-            request,
-            shared_gpus,
-            bound,
-            seen,
-        }
-    }
 
     /// The record in this environment, whichever task it was made for.
     pub fn read(env: &Environment) -> Option<Self> {
@@ -72,7 +55,7 @@ impl Record {
     }
 }
 
-fn task_of(env: &Environment) -> String {
+pub(crate) fn task_of(env: &Environment) -> String {
     // A batch script may have inherited the number that one of its steps then gets, but not that task's process.
     let parts = [
         "SLURMD_NODENAME",

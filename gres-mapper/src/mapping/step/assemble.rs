@@ -1,9 +1,9 @@
 //! Puts one task's mapping together, with all the variables that it exports.
 
 use crate::mapping::options::{containers, cpus, mps, nic, torch};
-use crate::mapping::plan::Plan;
+use crate::mapping::plan::{Overrides, Plan};
 use crate::mapping::restore;
-use crate::mapping::restore::Record;
+use crate::mapping::restore::{Record, task_of};
 use crate::mapping::task::choose::choose;
 use crate::mapping::task::mapping::Mapping;
 use crate::mapping::task::numbering::Numbering;
@@ -14,12 +14,6 @@ use crate::runtime::runtime_devices;
 use crate::{Change, Error, ErrorKind, GresSet, List, Request, Step, StepKind, Task, Vendor};
 
 impl<'a> Plan<'a> {
-    /// The mapping of a task that Slurm did not bind, and that can open all the step's GPUs.
-    pub fn task(&self, rank: usize) -> Result<Mapping<'a>, Error> {
-        let open = self.node.open_with(&self.step.gpus);
-        self.map(&Task::new(rank, open, self.step.env.clone()))
-    }
-
     /// Maps one task. An error means that its mapping is ambiguous.
     pub fn map(&self, task: &Task) -> Result<Mapping<'a>, Error> {
         if task.rank >= self.step.tasks {
@@ -37,19 +31,26 @@ impl<'a> Plan<'a> {
 }
 
 fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
-    with_common_parts(plan.request, plan.step, task, |task, mapping| {
-        match plan.allocation.vendor {
-            Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
-            None => hide_all(plan, task, mapping),
-        }
-        Ok(())
-    })
+    with_common_parts(
+        plan.request,
+        plan.step,
+        plan.overrides,
+        task,
+        |task, mapping| {
+            match plan.allocation.vendor {
+                Some(vendor) => give_gpus(plan, vendor, task, mapping)?,
+                None => hide_all(plan, task, mapping),
+            }
+            Ok(())
+        },
+    )
 }
 
 /// Puts around what `give_gpus` does the parts that need no facts about the node.
 pub(crate) fn with_common_parts<'a, E>(
     request: Request,
     step: &Step,
+    overrides: &Overrides,
     inherited: &Task,
     give_gpus: impl FnOnce(&Task, &mut Mapping<'a>) -> Result<(), E>,
 ) -> Result<Mapping<'a>, E> {
@@ -58,7 +59,13 @@ pub(crate) fn with_common_parts<'a, E>(
 
     let mut mapping = Mapping::default();
     give_gpus(&task, &mut mapping)?;
-    torch::export(request, step, &task, &mut mapping);
+    torch::export(
+        request,
+        step,
+        overrides.worker.as_ref(),
+        &task,
+        &mut mapping,
+    );
     if !mapping.changes.is_empty() {
         let for_containers = containers::pass_on(step, &task, &mapping.changes);
         mapping.changes.extend(for_containers);
@@ -78,7 +85,8 @@ fn give_gpus<'a>(
     let choice = choose(plan, task, mapping)?;
     let placed = choice.placed.is_some();
     let numbering = Numbering::new(plan, vendor, task, &choice, &mut mapping.warnings)?;
-    let is_certain = !task.is_narrowed && select(plan, &task.env, &numbering, placed, mapping)?;
+    let is_certain =
+        !plan.overrides.keeps_variables && select(plan, &task.env, &numbering, placed, mapping)?;
 
     let seen = numbering.gpus();
     mapping.ordinals = numbering
@@ -90,14 +98,14 @@ fn give_gpus<'a>(
     if is_certain {
         export_identities(plan, &seen, mapping);
     }
-    if plan.request.cpus && plan.mode.places() {
+    if plan.request.cpus() && plan.mode.places() {
         cpus::give_cpus(plan, task, placed, mapping);
     }
     let own = own_gpus::export(plan, task, &choice, &numbering, mapping);
     nic::export(plan, task, &own, mapping);
     mps::export(plan, task, &choice, &numbering, mapping);
 
-    if !plan.step.has_indices() {
+    if plan.overrides.lacks_indices {
         return Ok(());
     }
     if plan.step.kind != StepKind::Standalone {
@@ -110,13 +118,19 @@ fn give_gpus<'a>(
         .bound
         .iter()
         .map(|position| allocation[*position].index);
-    let record = Record::new(
-        plan.request,
-        plan.step.gpus.clone(),
-        task,
-        bound.collect(),
-        mapping.indices(),
-    );
+    let record = Record {
+        task: task_of(&task.env),
+        worker: plan
+            .overrides
+            .worker
+            .iter()
+            .map(|worker| worker.name.as_str())
+            .collect(),
+        request: plan.request,
+        shared_gpus: plan.step.gpus.clone(),
+        bound: bound.collect(),
+        seen: mapping.indices(),
+    };
     mapping.changes.push(Change::set(Record::VARIABLE, record));
     Ok(())
 }

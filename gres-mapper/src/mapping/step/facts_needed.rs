@@ -23,7 +23,7 @@ impl FactsNeeded {
             // Slurm gets `closest` wrong where it does not confine tasks.
             topology: request.needs_topology() || binding == Binding::Closest,
             ports: request.nic,
-            cpus: request.verbose || request.cpus || request.mps,
+            cpus: request.verbose || request.cpus() || request.mps(),
             all_cores: request.verbose,
         }
     }

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 
 use super::assemble::with_common_parts;
+use crate::mapping::plan::Overrides;
 use crate::mapping::restore;
 use crate::mapping::task::mapping::Mapping;
 use crate::slurm::{Binding, positions_by_binding};
@@ -10,8 +11,14 @@ use crate::text::listed;
 use crate::{Change, GresIndex, Mode, Node, Request, Selector, Step, StepKind, Task, Vendor};
 
 /// The step's own list, shared out by rank if the `mode` in force says so, and the variables of `torch`.
-pub(crate) fn mapping(request: Request, mode: Mode, step: &Step, task: &Task) -> Mapping<'static> {
-    let Ok(mut mapping) = with_common_parts(request, step, task, |task, mapping| {
+pub(crate) fn mapping(
+    request: Request,
+    mode: Mode,
+    step: &Step,
+    overrides: &Overrides,
+    task: &Task,
+) -> Mapping<'static> {
+    let Ok(mut mapping) = with_common_parts(request, step, overrides, task, |task, mapping| {
         distribute_list(request, mode, step, task, mapping);
         Ok::<(), Infallible>(())
     });
@@ -36,7 +43,8 @@ pub(crate) fn has_list_to_share(step: &Step, devices: &Node) -> bool {
             .is_some_and(|list| list.iter().zip(step.gpus.iter()).all(selects))
     };
     // Level Zero may count tiles.
-    step.driver
+    step.host
+        .driver
         .is_some_and(|vendor| vendor != Vendor::Intel && vendor.variables().iter().any(has_list))
 }
 
@@ -55,15 +63,15 @@ fn distribute_list(request: Request, mode: Mode, step: &Step, task: &Task, mappi
         .is_some_and(|list| list.starts_with("MIG-"));
     let sees_only_its_own = mode == Mode::PerTask || (is_bound && has_instances);
     let mut share: Vec<usize> = (0..count).collect();
-    let mut own = task.rank * step.gpus_per_task.unwrap_or(1) % count;
-    if sees_only_its_own && step.driver.is_some() {
+    let mut own = task.rank * step.options.gpus_per_task.unwrap_or(1) % count;
+    if sees_only_its_own && step.host.driver.is_some() {
         share = own_share(request, step, task).unwrap_or(share);
         own = 0;
     }
     mapping.own = (step.kind != StepKind::Launcher).then_some(own);
 
     let rocr_list =
-        entries(step, Selector::Rocr.name()).filter(|_| step.driver == Some(Vendor::Amd));
+        entries(step, Selector::Rocr.name()).filter(|_| step.host.driver == Some(Vendor::Amd));
     let selectors = Selector::SLURM_DEFAULT
         .iter()
         .map(|selector| selector.name());
@@ -105,7 +113,7 @@ fn own_share(request: Request, step: &Step, task: &Task) -> Option<Vec<usize>> {
     }
     let rank = task.rank - working.start;
     let even = (count / working.len()).max(1);
-    Some(match step.gpus_per_task {
+    Some(match step.options.gpus_per_task {
         Some(each) if each * working.len() <= count => (rank * each..(rank + 1) * each).collect(),
         _ => (rank * count / working.len()..).take(even).collect(),
     })

@@ -8,7 +8,7 @@ use crate::{DeviceFile, Error, ErrorKind, GresSet, Mode, Node, Request, Step, St
 pub(crate) fn is_needed(request: Request, mode: Mode, step: &Step) -> bool {
     // If srun has not forwarded its options, the step may have a binding that no variable shows.
     // `auto` never lifts on such a suspicion.
-    let may_have_unseen_binding = step.sharing.is_none() && request.mode != Mode::Auto;
+    let may_have_unseen_binding = step.options.sharing.is_none() && request.mode() != Mode::Auto;
     let may_be_bound = Binding::of_step(step) != Binding::None || may_have_unseen_binding;
     mode.places() && step.kind == StepKind::Tasks && may_be_bound
 }

@@ -2,18 +2,21 @@
 //!
 //! The node decides before any task goes on, and each task then only applies its own row. So none waits for another.
 
+use std::mem::take;
+
 use super::facts_needed::FactsNeeded;
 use super::lift;
 use super::outcome::{Decision, Outcome, decide_task};
 use super::shared_results::SharedResults;
-use crate::mapping::plan::{Plan, mode};
+use crate::mapping::plan::{Overrides, Plan, mode};
 use crate::slurm::log::Entry;
 use crate::slurm::{
     Binding, CpuFacts, Slurmstepd, StepFacts, adopt_slurm_names, drop_withheld_threads,
     not_in_container, step_files, verify_others_are_closed, verify_own_are_open,
 };
 use crate::{
-    CpuSet, DeviceFile, Error, ErrorKind, Gres, Mode, Node, Request, Step, StepKind, Task,
+    CpuSet, DeviceFile, Error, ErrorKind, ForkedTasks, Gres, GresSet, Mode, Node, Request, Step,
+    StepKind, Task,
 };
 
 /// What the flag's path needs beyond [`Slurmstepd`]: the node's files, and the lift.
@@ -41,6 +44,9 @@ pub struct LocalStep {
     has_jobs_filter: bool,
     /// After a lift, the device files that no task may be able to open. They come from Slurm, not from `node`.
     denied_files: Vec<DeviceFile>,
+    /// The CPUs and the bound GPUs of the tasks that `task_post_fork` has seen so far.
+    task_cpus: Vec<CpuSet>,
+    task_gpus: Vec<GresSet>,
     shared: Option<SharedResults>,
 }
 
@@ -58,6 +64,8 @@ impl LocalStep {
             node: Err(error),
             has_jobs_filter: false,
             denied_files: Vec::new(),
+            task_cpus: Vec::new(),
+            task_gpus: Vec::new(),
             shared: None,
         }
     }
@@ -102,8 +110,8 @@ impl LocalStep {
         let needed = FactsNeeded::new(self.request, Binding::of_step(step));
         let mut node = stepd.read_node(step, needed)?;
         adopt_slurm_names(&mut node, step);
-        if step.sharing != Some(false) && node.gres.iter().any(Gres::is_instance) {
-            step.has_detected_mig = stepd.uses_nvml(&node);
+        if step.options.sharing != Some(false) && node.gres.iter().any(Gres::is_instance) {
+            step.host.has_detected_mig = stepd.uses_nvml(&node);
         }
         let open = stepd.open_files(&node);
         verify_own_are_open(step, &node, &open)?;
@@ -130,17 +138,22 @@ impl LocalStep {
             return;
         };
         let step = &mut self.step;
-        if !self.mode.places() || rank != step.cpus.len() {
+        if !self.mode.places() || rank != self.task_cpus.len() {
             return;
         }
-        step.cpus.extend(cpus());
+        self.task_cpus.extend(cpus());
         if Binding::of_step(step).names_gpus() {
-            step.bound_gpus
+            self.task_gpus
                 .extend(stepd.last_allowed().filter(|gpus| !gpus.is_empty()));
         }
-        if step.cpus.len() < step.tasks {
+        if self.task_cpus.len() < step.tasks {
             return;
         }
+        let gpus = take(&mut self.task_gpus);
+        step.forked = Some(ForkedTasks {
+            cpus: take(&mut self.task_cpus),
+            gpus: (gpus.len() == step.tasks).then_some(gpus),
+        });
         drop_withheld_threads(step, node);
         match Plan::unplaced(node, step, self.request) {
             Ok(plan) if plan.places() => shared.write_placement(&plan.place()),
@@ -194,7 +207,14 @@ impl LocalStep {
     fn finish(&self, plan: Result<Plan, Error>, task: &Task) -> Decision {
         let plan = lift::verify_denied(&self.denied_files, task).and(plan);
         let plan = plan.as_ref().map_err(Clone::clone);
-        let mut decision = decide_task(self.request, self.mode, &self.step, plan, task);
+        let mut decision = decide_task(
+            self.request,
+            self.mode,
+            &self.step,
+            Overrides::none(),
+            plan,
+            task,
+        );
         if let Outcome::Start(start) = &mut decision.outcome {
             start
                 .warnings

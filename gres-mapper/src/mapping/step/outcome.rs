@@ -2,7 +2,7 @@
 
 use super::fallback;
 use crate::mapping::options::verbose::report;
-use crate::mapping::plan::Plan;
+use crate::mapping::plan::{Overrides, Plan};
 use crate::mapping::task::mapping::{Affinity, Mapping, MpsDaemon};
 use crate::slurm::log::Entry;
 use crate::{Change, Error, ErrorKind, Mode, Request, Step, Task};
@@ -45,6 +45,7 @@ pub(crate) fn decide_task(
     request: Request,
     mode: Mode,
     step: &Step,
+    overrides: &Overrides,
     plan: Result<&Plan, Error>,
     task: &Task,
 ) -> Decision {
@@ -64,7 +65,7 @@ pub(crate) fn decide_task(
             log: vec![Entry::Unmapped(error)],
         };
     }
-    let mut mapping = fallback::mapping(request, mode, step, task);
+    let mut mapping = fallback::mapping(request, mode, step, overrides, task);
     mapping
         .warnings
         .insert(0, format!("GPUs were not remapped: {error}"));

@@ -31,7 +31,12 @@ impl SharedResults {
     pub fn new(step: &Step, share: impl FnOnce(usize) -> Option<SharedMemory>) -> Option<Self> {
         let after = |before: &Range<usize>, count: usize| before.end..before.end + count;
         let topics = COUNTERS..COUNTERS + TOPICS;
-        let masks = after(&topics, step.tasks * 2 * step.allocated_cpus.mask().len());
+        let mask_length = step
+            .cpus
+            .allocated
+            .as_ref()
+            .map_or(0, |cpus| cpus.mask().len());
+        let masks = after(&topics, step.tasks * 2 * mask_length);
         let assignments = after(&masks, 2 * step.tasks * step.gpus.len());
         Some(Self {
             memory: share(assignments.end)?,

@@ -1,10 +1,10 @@
 //! Which GPUs Slurm meant for a task that can open all those of its step.
 
-use crate::mapping::plan::{Plan, shares_by_index};
+use crate::mapping::plan::{Meaning, Plan, shares_by_index};
 use crate::placement::GpuPosition;
 use crate::slurm::{Binding, positions_by_binding};
 use crate::text::listed;
-use crate::{Error, ErrorKind, Gres, GresIndex, GresSet, Selector, StepKind, Task};
+use crate::{Error, ErrorKind, GresIndex, GresSet, Selector, StepKind, Task};
 
 pub(crate) fn bound_by_slurm(
     plan: &Plan,
@@ -14,7 +14,7 @@ pub(crate) fn bound_by_slurm(
 ) -> Result<Vec<GpuPosition>, Error> {
     let allocation = &plan.allocation;
     let step_gpus = &plan.step.gpus;
-    if let Some(bound) = &task.bound {
+    if let Some(bound) = &plan.overrides.bound_gpus {
         return allocation
             .positions_of(bound)
             .ok_or_else(|| ambiguous("an earlier mapping replaced Slurm's variables"));
@@ -31,18 +31,15 @@ pub(crate) fn bound_by_slurm(
         return Ok(allocation.positions());
     }
 
-    let numbers = if is_corrected(&listed_by_slurm, plan, task) {
+    let meaning = if is_corrected(&listed_by_slurm, plan, task) {
         Meaning::Indices
     } else {
-        meaning_of(&listed_by_slurm, plan)
+        warnings.extend(plan.overrides.doubt_about_meaning.clone());
+        plan.overrides
+            .meaning
+            .unwrap_or_else(|| meaning_of(&listed_by_slurm, plan))
     };
-    if numbers == Meaning::Indices && needs_late_peers(&listed_by_slurm, plan) {
-        warnings.push(format!(
-            "the task keeps Slurm's GPUs {listed_by_slurm}, which are wrong if the step has allow-task-sharing, and a late peer \
-             left that unknown; drop allow-task-sharing, or start gpu-remap exec in all tasks at once"
-        ));
-    }
-    if numbers != Meaning::Indices && binding == Binding::Closest {
+    if meaning != Meaning::Indices && binding == Binding::Closest {
         // Slurm has told no GPU, or has looked up the cores of positions as if they were indices.
         let closest = closest(plan, task);
         if !closest.is_empty() {
@@ -50,7 +47,7 @@ pub(crate) fn bound_by_slurm(
         }
     }
     let at = |position: usize| step_gpus.get(position).copied();
-    let indices: Option<Vec<GresIndex>> = match numbers {
+    let indices: Option<Vec<GresIndex>> = match meaning {
         Meaning::Indices => Some(listed_by_slurm.to_vec()),
         Meaning::Positions => listed_by_slurm
             .iter()
@@ -70,17 +67,6 @@ pub(crate) fn bound_by_slurm(
             "it names {listed_by_slurm} in a step that holds {step_gpus}"
         ))
     })
-}
-
-/// What the numbers in a bound task's `SLURM_STEP_GPUS` stand for.
-#[derive(PartialEq)]
-enum Meaning {
-    Indices,
-    /// Places in the step's list, as under `allow-task-sharing`.
-    Positions,
-    /// Every task is told the step's first GPUs, since Slurm takes it to be confined to its own. It is not if the
-    /// binding was lifted, or where Slurm constrains only the job.
-    OnlyCount,
 }
 
 /// Whether the site's default, or a Slurm without the defect, has given a task of a constrained node its own GPUs.
@@ -103,50 +89,37 @@ fn is_corrected(listed_by_slurm: &GresSet, plan: &Plan, task: &Task) -> bool {
         && plan.node.selectors.iter().any(selects_them)
 }
 
-/// Whether `exec` could tell indices from positions only by the numbers of peers that did not come in time.
-fn needs_late_peers(listed_by_slurm: &GresSet, plan: &Plan) -> bool {
+fn meaning_of(numbers: &GresSet, plan: &Plan) -> Meaning {
     let step = plan.step;
-    let as_position = |index: &GresIndex| step.gpus.get(index.0 as usize);
-    let has_two_readings = listed_by_slurm
-        .iter()
-        .all(|index| as_position(index).is_some())
-        && listed_by_slurm
-            .iter()
-            .any(|index| as_position(index) != Some(index));
-    let lacks_peers = step.inside.as_ref().is_some_and(|inside| !inside.all_met);
-    !plan.node.constrained && step.sharing.is_none() && lacks_peers && has_two_readings
+    let sharing = step.options.sharing;
+    if plan.node.gres.iter().any(|gres| gres.uuid.is_some()) {
+        Meaning::Indices
+    } else if plan.node.constrained && sharing != Some(true) {
+        Meaning::OnlyCount
+    } else if sharing == Some(false) || shares_by_index(step) {
+        Meaning::Indices
+    } else if sharing == Some(true) && step.host.slurm.is_some() {
+        Meaning::Positions
+    } else {
+        likelier_meaning(numbers, &step.gpus, plan.node.constrained)
+    }
 }
 
-fn meaning_of(listed_by_slurm: &GresSet, plan: &Plan) -> Meaning {
-    let step = plan.step;
-    let constrained = plan.node.constrained;
-    if plan.node.gres.iter().any(|gres| gres.uuid.is_some()) {
-        return Meaning::Indices;
-    }
-    // `exec` cannot see whether Slurm has UUIDs for MIG instances that are not its own.
-    let maybe_by_uuid = step.inside.is_some() && plan.node.gres.iter().any(Gres::is_instance);
-    if constrained && !maybe_by_uuid && step.sharing != Some(true) {
-        return Meaning::OnlyCount;
-    }
-    let is_affected = step.slurm.map(|_| !shares_by_index(step));
-    if step.sharing == Some(false) || is_affected == Some(false) || step.gpus.counts_from_zero() {
-        return Meaning::Indices;
-    }
-    if step.sharing == Some(true) && is_affected == Some(true) && !maybe_by_uuid {
-        return Meaning::Positions;
-    }
-    // Otherwise they are what the task's runtime will take them for, unless they cannot be.
-    let of_peers = step
-        .inside
-        .iter()
-        .flat_map(|inside| inside.numbers_of_peers.iter());
-    let mut all = listed_by_slurm.iter().chain(of_peers);
-    let are_positions = if constrained && !maybe_by_uuid {
-        all.all(|number| (number.0 as usize) < step.gpus.len())
+/// For where it is not known how Slurm has counted. The `numbers` then mean what the task's runtime will take them
+/// for, unless that is impossible. A confined runtime takes them for positions.
+pub(crate) fn likelier_meaning(
+    numbers: &[GresIndex],
+    step_gpus: &GresSet,
+    is_confined: bool,
+) -> Meaning {
+    let are_positions = if is_confined {
+        numbers
+            .iter()
+            .all(|number| (number.0 as usize) < step_gpus.len())
     } else {
-        all.any(|number| !step.gpus.contains(number))
+        numbers.iter().any(|number| !step_gpus.contains(number))
     };
-    if are_positions {
+    if are_positions && !step_gpus.counts_from_zero() {
         Meaning::Positions
     } else {
         Meaning::Indices
@@ -154,7 +127,7 @@ fn meaning_of(listed_by_slurm: &GresSet, plan: &Plan) -> Meaning {
 }
 
 fn closest(plan: &Plan, task: &Task) -> Vec<GpuPosition> {
-    let cpus = plan.step.cpus.get(task.rank).unwrap_or(&task.cpus);
+    let cpus = plan.step.task_cpus().get(task.rank).unwrap_or(&task.cpus);
     plan.allocation.positions_where(|allocated| {
         allocated
             .gpu

@@ -9,10 +9,10 @@ use crate::slurm::Binding;
 use crate::{Error, Mode, StepKind, Task};
 
 pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<Choice, Error> {
-    if task.is_narrowed {
+    if plan.overrides.keeps_variables {
         let chosen = plan
             .allocation
-            .positions_of(task.bound.as_deref().unwrap_or_default());
+            .positions_of(plan.overrides.bound_gpus.as_deref().unwrap_or_default());
         return Ok(Choice::unplaced(chosen.unwrap_or_default()));
     }
     let binding = Binding::of_task(&task.env);
@@ -32,7 +32,8 @@ pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
     };
 
     if let Some(selector) = plan.user_selection {
-        if matches!(plan.request.mode, Mode::ByRank | Mode::PerTask) && !plan.step.keeps_all_gpus()
+        if matches!(plan.request.mode(), Mode::ByRank | Mode::PerTask)
+            && !plan.step.keeps_all_gpus()
         {
             let name = selector.name();
             let note = format!(
@@ -64,7 +65,7 @@ fn shortfall(plan: &Plan, binding: Binding, placed: bool) -> Option<String> {
     if plan.step.kind != StepKind::Tasks {
         return None;
     }
-    let asked = plan.step.gpus_per_task?;
+    let asked = plan.step.options.gpus_per_task?;
     let bound = binding.gpus_per_task();
     let tasks = plan.step.tasks;
     let total = plan.allocation.total;
@@ -81,6 +82,6 @@ fn shortfall(plan: &Plan, binding: Binding, placed: bool) -> Option<String> {
     Some(format!(
         "the step asks for {asked} GPUs for each task, but its binding, likely the job's, gives {bound}; \
          add --gpu-bind=per_task:{asked}{}",
-        plan.step.if_unchecked()
+        plan.step.host.if_unchecked()
     ))
 }

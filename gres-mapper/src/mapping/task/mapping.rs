@@ -13,7 +13,6 @@ pub struct Mapping<'a> {
     /// Changes that a later step inherits too. They end up among the others.
     pub(crate) inherited_changes: Vec<Change>,
     /// For the plugin and the command, which also move its memory.
-    #[doc(hidden)]
     pub affinity: Option<Affinity>,
     pub(crate) mps: Option<MpsDaemon>,
     /// Those that its program is expected to use.

@@ -34,7 +34,7 @@ impl Numbering {
         warnings: &mut Vec<String>,
     ) -> Result<Self, Error> {
         let present = runtime_devices(plan.node, vendor, &task.open, &task.env);
-        let mut devices = ordered_devices(plan, task, vendor, &present, choice);
+        let mut devices = ordered_devices(plan, vendor, &present, choice);
         let shares_tiles = vendor == Vendor::Intel
             && plan.mode == Mode::PerTask
             && !Binding::of_step(plan.step).names_gpus();
@@ -100,15 +100,15 @@ fn sees_all(plan: &Plan, task: &Task, present: &[&Gpu], devices: &[NumberedDevic
 /// The devices in the order that the task is to see them in.
 fn ordered_devices(
     plan: &Plan,
-    task: &Task,
     vendor: Vendor,
     present: &[&Gpu],
     choice: &Choice,
 ) -> Vec<NumberedDevice> {
     let allocation = &plan.allocation;
     let mut visible = choice.visible.clone();
-    let mut keeps_order =
-        choice.placed.is_some() || task.is_narrowed || plan.step.kind == StepKind::Standalone;
+    let mut keeps_order = choice.placed.is_some()
+        || plan.overrides.keeps_variables
+        || plan.step.kind == StepKind::Standalone;
     // Slurm lists UUIDs in its own order, and numbers in the runtime's.
     if !keeps_order
         && visible

@@ -73,7 +73,7 @@ fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> 
 }
 
 fn export_device(plan: &Plan, mapping: &mut Mapping) {
-    if plan.request.mode.places() {
+    if plan.request.mode().places() {
         let device = mapping.own.map(|device| device.to_string());
         mapping
             .changes

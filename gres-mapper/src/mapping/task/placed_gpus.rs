@@ -19,14 +19,14 @@ pub(crate) fn fits_slurms(
     warnings: &mut Vec<String>,
 ) -> bool {
     let is_in_doubt = !plan.node.constrained
-        && plan.step.sharing.is_none()
+        && plan.step.options.sharing.is_none()
         && matches!(Binding::of_task(&task.env), Binding::Map | Binding::Mask);
     let Some(placement) = plan.placement.as_ref().filter(|_| is_in_doubt) else {
         return true;
     };
     let named: BTreeSet<_> = placement.share(task.rank).collect();
     let fits = named == bound.iter().copied().collect();
-    if !fits && plan.request.mode != Mode::Auto {
+    if !fits && plan.request.mode() != Mode::Auto {
         warnings.push(format!(
             "{} does not place the tasks, since Slurm has read the binding's list in another way, so Slurm's choice \
              of GPUs stays; drop allow-task-sharing, which is not needed without ConstrainDevices",
@@ -51,13 +51,10 @@ pub(crate) fn is_placed(
     let is_as_planned = binding == Binding::of_step(step);
     let is_free = step.is_lifted
         || !plan.node.constrained
-        || step.sharing == Some(true)
-        || step.inside.as_ref().is_some_and(|inside| inside.all_reach);
-    let has_only_own_gpus = step
-        .inside
-        .as_ref()
-        .is_some_and(|inside| inside.has_only_own_gpus);
-    let cause = if (has_only_own_gpus || step.gpus.len() < total) && !plan.node.constrained {
+        || step.options.sharing == Some(true)
+        || plan.overrides.none_is_confined;
+    let knows_all_gpus = !plan.overrides.knows_only_bound_gpus && step.gpus.len() == total;
+    let cause = if !knows_all_gpus && !plan.node.constrained {
         "a task that Slurm bound cannot tell which GPUs its step has".to_owned()
     } else if is_confined || !(is_free || binding.confines_all_or_none(total)) {
         format!("Slurm has confined tasks to some of the step's {total} GPUs")
@@ -65,7 +62,7 @@ pub(crate) fn is_placed(
         "it cannot see how many shards lie on each GPU".to_owned()
     } else if !is_as_planned
         && total > 1
-        && (binding.names_gpus() || plan.request.mode == Mode::Auto)
+        && (binding.names_gpus() || plan.request.mode() == Mode::Auto)
     {
         "the node was not told of the step's binding".to_owned()
     } else {
@@ -74,7 +71,7 @@ pub(crate) fn is_placed(
     // `auto` is `repair` here, and `per-task` has all that it promises but the nearness.
     let has_its_own = matches!(binding, Binding::PerTask(each) if each * step.tasks <= total);
     let is_good_enough = plan.mode == Mode::PerTask && !plan.node.constrained && has_its_own;
-    if plan.request.mode != Mode::Auto && !is_good_enough {
+    if plan.request.mode() != Mode::Auto && !is_good_enough {
         let remedy = match binding {
             Binding::Shared => "--tres-bind=gres/shard:none",
             _ => "--gpu-bind=none",
@@ -82,7 +79,7 @@ pub(crate) fn is_placed(
         warnings.push(format!(
             "{} does not place the tasks, since {cause}, so Slurm's choice of GPUs stays; add {remedy}{}",
             plan.mode,
-            step.if_unchecked()
+            step.host.if_unchecked()
         ));
     }
     false
@@ -119,7 +116,7 @@ pub(crate) fn choice(
             ));
             return choice;
         }
-        if plan.request.mode != Mode::Auto {
+        if plan.request.mode() != Mode::Auto {
             warnings.push(format!("{warning}; {}", obstacle.remedy));
         }
     }

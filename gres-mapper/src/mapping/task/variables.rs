@@ -118,7 +118,7 @@ fn slurms_list_is_whole(plan: &Plan, env: &Environment, numbering: &Numbering) -
     // Where Slurm takes tasks to be confined and they are not, it tells them all the same.
     let is_only_counted = numbering.devices.len() < plan.allocation.total
         && numbering.reaches_all
-        && plan.step.sharing != Some(true);
+        && plan.step.options.sharing != Some(true);
     entries == Some(numbering.devices.len()) && !is_only_counted
 }
 

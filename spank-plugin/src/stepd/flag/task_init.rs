@@ -89,7 +89,7 @@ fn this_task(spank: &SpankHandle, request: Request, local: &LocalStep) -> Task {
     }
     task.env_file = ffi::own_path().and_then(|plugin| env_file::installed(&plugin));
     task.mps.reaches = mps::running_daemon(&task.env);
-    if request.mps {
+    if request.mps() {
         let job = spank.job_id().unwrap_or_default();
         let step = spank.job_stepid().unwrap_or_default();
         task.mps.directory_prefix = mps::directory_prefix(&task.env, &format!("{job}.{step}"));

@@ -13,7 +13,7 @@ use crate::stepd::{self, this_stepd::ThisStepd};
 
 fn facts(spank: &SpankHandle, config: &Config, request: Request) -> StepFacts {
     let mut facts = stepd::facts(spank, config);
-    facts.driver = Probe::default().driver();
+    facts.host.driver = Probe::default().driver();
     if request.torch {
         facts.first_by_name = slurm_conf::first_by_name(&facts.env);
     }

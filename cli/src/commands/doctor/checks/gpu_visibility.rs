@@ -155,7 +155,7 @@ fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) 
     let open = here.open_count();
     let binding = Binding::of_task(&job.env);
     let is_told_which = |record: &Record| {
-        record.request.mode == Mode::PerTask || record.request.local_rank || record.request.torch
+        record.request.mode() == Mode::PerTask || record.request.local_rank || record.request.torch
     };
     let knows_its_own =
         binding != Binding::None || process.record.as_ref().is_some_and(is_told_which);
