@@ -4,14 +4,13 @@ use gres_mapper::inference::{ExpectedGpu, NodeView, Process, are_distributed};
 use gres_mapper::placement::nearest_ports;
 use gres_mapper::runtime::Device;
 use gres_mapper::text::printable;
-use gres_mapper::{DeviceMinor, Error, GresIndex, Node, PciAddress};
+use gres_mapper::{Advice, DeviceMinor, Error, GresIndex, Interface, Node, PciAddress};
 use serde::Serialize;
 
 use crate::rendezvous;
 
 pub const LATE_PEERS: &str = "a script has narrowed the GPUs, and some of the node's tasks did not report in time; \
     this assumes that those tasks use the other GPUs";
-pub const REPAIR: &str = "srun --gpu-remap ...";
 pub const COUNT_FOR_HIP: &str = r#"export HIP_VISIBLE_DEVICES=$(seq -s, 0 "$(echo "$ROCR_VISIBLE_DEVICES" | tr -cd , | wc -c)")  # inside the step"#;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -75,7 +74,7 @@ pub struct Inventory {
     /// Whether `is_distributed` rests on only some of the node's tasks, because the others were late.
     pub lacks_peers: bool,
     /// What would put the rows right.
-    pub remedy: String,
+    pub remedy: Advice,
 }
 
 impl Inventory {
@@ -147,7 +146,7 @@ impl Inventory {
             in_order: view.in_order,
             is_distributed,
             lacks_peers: is_distributed && peers.len() < tasks,
-            remedy: remedy(process, here, &expected),
+            remedy: Advice::new(|interface| remedy(process, here, &expected, interface)),
         }
     }
 
@@ -182,7 +181,13 @@ fn gpus_of_peers(process: &Process, expected: &[ExpectedGpu], seen: &[Device]) -
     rendezvous::meet(process, topic, own, |all| all)
 }
 
-fn remedy(process: &Process, here: &NodeView, expected: &[ExpectedGpu]) -> String {
+fn remedy(
+    process: &Process,
+    here: &NodeView,
+    expected: &[ExpectedGpu],
+    interface: Interface,
+) -> String {
+    let repair = interface.srun("");
     let changed = process.changed_selectors(here);
     if let Some(order) = here.invalid_device_order(&process.env) {
         format!(
@@ -198,15 +203,15 @@ fn remedy(process: &Process, here: &NodeView, expected: &[ExpectedGpu]) -> Strin
     } else if let Some(selector) = process.copy_of_indices(here) {
         format!(
             "do not copy SLURM_STEP_GPUS or SLURM_JOB_GPUS into {}: those count the node's GPUs, \
-             and it counts only the job's. Use: {REPAIR}",
+             and it counts only the job's. Use: {repair}",
             selector.name()
         )
     } else if changed.is_empty() {
-        REPAIR.to_owned()
+        repair
     } else {
         let names: Vec<&str> = changed.iter().map(|selector| selector.name()).collect();
         format!(
-            "do not set {} in the job's scripts or modules, and use: {REPAIR}",
+            "do not set {} in the job's scripts or modules, and use: {repair}",
             names.join(" or ")
         )
     }

@@ -3,6 +3,7 @@
 #![deny(unsafe_code)]
 
 mod commands;
+mod elf;
 mod inventory;
 mod machine;
 mod output;
@@ -12,6 +13,7 @@ mod rendezvous;
 mod runtimes;
 #[allow(unsafe_code)]
 mod sigpipe;
+mod subprocess;
 mod verdict;
 
 use std::process::ExitCode;

@@ -1,32 +1,30 @@
-//! How a verb ends.
+//! The result of a subcommand.
 
-use std::process::ExitCode;
+use gres_mapper::{Error, ErrorKind};
 
-use crate::output;
-
-/// Why a verb could not do its job.
+/// Why a subcommand could not do its job.
 pub enum Failure {
     /// Something is wrong with the machine or the job: exit 1.
-    Found(String),
-    /// Something is wrong with the arguments, or a file that they name: exit 2.
-    Usage(String),
+    Found(Error),
+    /// Something is wrong with the arguments, or with a file that they name: exit 2.
+    Usage(Error),
 }
 
-impl From<gres_mapper::Error> for Failure {
-    fn from(error: gres_mapper::Error) -> Self {
-        Self::Found(error.to_string())
+impl Failure {
+    pub fn found(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::Found(Error::new(ErrorKind::Configuration, cause).with_remedy(remedy))
+    }
+
+    pub fn usage(cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self::Usage(Error::new(ErrorKind::InvalidInput, cause).with_remedy(remedy))
     }
 }
 
-/// Whether all is fine, or why the verb cannot say.
-pub type Verdict = Result<bool, Failure>;
-
-pub fn exit_code(verdict: Verdict) -> ExitCode {
-    let (code, message) = match verdict {
-        Ok(fine) => return ExitCode::from(u8::from(!fine)),
-        Err(Failure::Found(message)) => (1, message),
-        Err(Failure::Usage(message)) => (2, message),
-    };
-    output::warn(&message);
-    ExitCode::from(code)
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Found(error)
+    }
 }
+
+/// `Ok(true)` if all is fine, and `Ok(false)` if the subcommand has reported a finding.
+pub type Verdict = Result<bool, Failure>;

@@ -95,6 +95,7 @@ pub use srun::{Launch, LaunchedTask, Srun};
 
 mod internals {
     pub use crate::mapping::{Mapping, Plan, plan};
+    pub use crate::model::advice::{Advice, Interface};
     pub use crate::model::environment::{Change, Environment};
     pub use crate::model::site::{Action, SiteDefault, SiteSettings};
     pub use crate::model::step::{

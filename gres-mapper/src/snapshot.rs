@@ -58,10 +58,9 @@ impl Snapshot {
             return Err(damaged("there is no format 0"));
         }
         if format > FORMAT {
-            let message = format!(
-                "format {format} is newer than {FORMAT}, which this gpu-remap reads; upgrade it"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            let message =
+                format!("format {format} is newer than {FORMAT}, which this gpu-remap reads");
+            return Err(Error::new(ErrorKind::Unsupported, message).with_remedy("upgrade it"));
         }
         let snapshot: Self = serde_json::from_slice(bytes).map_err(damaged)?;
         match contradiction(&snapshot.node) {
@@ -73,9 +72,9 @@ impl Snapshot {
 
 fn damaged(cause: impl ToString) -> Error {
     let cause = printable(&cause.to_string());
-    Error::new(
-        ErrorKind::InvalidInput,
-        format!("not a whole snapshot ({cause}); make a new one with 'gpu-remap snapshot'"),
+    Error::invalid(
+        format!("not a whole snapshot ({cause})"),
+        "make a new one with 'gpu-remap snapshot'",
     )
 }
 

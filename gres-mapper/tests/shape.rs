@@ -134,14 +134,16 @@ fn the_stages_of_the_mapping_depend_in_one_direction() {
 
 #[test]
 fn the_modules_of_the_command_depend_in_one_direction() {
-    const MODULES: [&str; 9] = [
+    const MODULES: [&str; 11] = [
         "verdict.rs",
+        "subprocess.rs",
         "sigpipe.rs",
         "rendezvous.rs",
-        "inventory.rs",
         "machine.rs",
+        "elf",
         "process",
         "output",
+        "inventory.rs",
         "runtimes",
         "commands",
     ];

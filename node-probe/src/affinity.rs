@@ -18,11 +18,9 @@ pub fn of(pid: libc::pid_t) -> Option<CpuSet> {
 /// Moves this thread, and so the program that replaces it. On an error it stays where it was.
 pub fn bind(affinity: &Affinity) -> Result<(), Error> {
     if let Err(cause) = set_cpus(&affinity.cpus) {
-        let message = format!(
-            "cannot bind the task to CPUs {}: {cause}; drop the word cpus, and tell an administrator",
-            affinity.cpus
-        );
-        return Err(Error::new(ErrorKind::NodeMismatch, message));
+        let message = format!("cannot bind the task to CPUs {}: {cause}", affinity.cpus);
+        return Err(Error::new(ErrorKind::NodeMismatch, message)
+            .with_remedy("drop the word cpus, and tell an administrator"));
     }
     if let Some(memory) = &affinity.memory {
         bind_memory(memory);

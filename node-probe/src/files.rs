@@ -45,13 +45,8 @@ pub fn read_text(path: &Path, limit: usize) -> io::Result<String> {
 
 /// The error for a driver's file that is there but makes no sense.
 pub(crate) fn driver_fault(path: &str, cause: impl std::fmt::Display) -> Error {
-    Error::new(
-        ErrorKind::Driver,
-        format!(
-            "{}: {cause}; ask an administrator to check the GPU driver",
-            printable(path)
-        ),
-    )
+    Error::new(ErrorKind::Driver, format!("{}: {cause}", printable(path)))
+        .with_remedy("ask an administrator to check the GPU driver")
 }
 
 impl Probe {

@@ -67,11 +67,9 @@ impl Probe {
         move |file| {
             let path = beside(slurm_conf, file);
             read_text(&self.path(&path), MAX_CONF_BYTES).map_err(|error| {
-                let message = format!(
-                    "cannot read {}: {error}; ask an administrator to fix that",
-                    printable(&path)
-                );
+                let message = format!("cannot read {}: {error}", printable(&path));
                 Error::new(ErrorKind::Configuration, message)
+                    .with_remedy("ask an administrator to fix that")
             })
         }
     }
@@ -80,10 +78,8 @@ impl Probe {
     pub fn slurm_conf(&self, named: Option<&str>) -> Result<String, Error> {
         let found = named.or_else(|| USUAL_PLACES.into_iter().find(|path| self.exists(path)));
         found.map(str::to_owned).ok_or_else(|| {
-            Error::new(
-                ErrorKind::Configuration,
-                "slurm.conf is not in /etc/slurm; set SLURM_CONF to its path",
-            )
+            Error::new(ErrorKind::Configuration, "slurm.conf is not in /etc/slurm")
+                .with_remedy("set SLURM_CONF to its path")
         })
     }
 

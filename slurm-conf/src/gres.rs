@@ -131,7 +131,7 @@ impl GresConf {
             let nodes = fields.get("NodeName");
             if !nodes
                 .map_or(Ok(true), |nodes| hostlist::matches(nodes, node))
-                .map_err(|error| line.error(error))?
+                .map_err(|error| error.at(line.place()))?
             {
                 if fields
                     .get("Name")
@@ -150,7 +150,7 @@ impl GresConf {
                 Some(name) if name.eq_ignore_ascii_case("gpu") => {
                     let parsed = fields
                         .gpu_line(line.place())
-                        .map_err(|error| line.error(error))?;
+                        .map_err(|error| error.at(line.place()))?;
                     count += parsed
                         .gpus
                         .iter()
@@ -159,7 +159,7 @@ impl GresConf {
                     lines[scope].push(parsed);
                 }
                 None if fields.get("AutoDetect").is_none() => {
-                    return Err(line.error("no Name=; add Name=gpu"));
+                    return Err(line.error("no Name=").with_remedy("add Name=gpu"));
                 }
                 _ if nodes.is_some() && fields.get("AutoDetect").is_some() => {
                     detection_lines.push((line.place(), fields.source()))
@@ -177,9 +177,9 @@ impl GresConf {
                 _ => {}
             }
             if count > MAX_GRES as usize {
-                return Err(line.error(format!(
-                    "over {MAX_GRES} GPUs for one node; add NodeName= to other nodes' lines"
-                )));
+                return Err(line
+                    .error(format!("over {MAX_GRES} GPUs for one node"))
+                    .with_remedy("add NodeName= to other nodes' lines"));
             }
             Ok(())
         })?;
@@ -252,23 +252,19 @@ impl<'a> Fields<'a> {
                 .iter()
                 .position(|known| known.eq_ignore_ascii_case(key))
             else {
-                return Err(line.error(format!(
-                    "unknown key '{}'; use {}",
-                    printable(key),
-                    KEYS.join(", ")
-                )));
+                return Err(line
+                    .error(format!("unknown key '{}'", printable(key)))
+                    .with_remedy(format!("use {}", KEYS.join(", "))));
             };
             if value.contains('=') && value.contains(char::is_whitespace) {
-                return Err(line.error(format!(
-                    "the quotes after {}= enclose other keys; remove them",
-                    KEYS[at]
-                )));
+                return Err(line
+                    .error(format!("the quotes after {}= enclose other keys", KEYS[at]))
+                    .with_remedy("remove them"));
             }
             if fields.values[at].replace(value).is_some() {
-                return Err(line.error(format!(
-                    "{}= stands twice; give each resource a line",
-                    KEYS[at]
-                )));
+                return Err(line
+                    .error(format!("{}= stands twice", KEYS[at]))
+                    .with_remedy("give each resource a line"));
             }
             match (fields.first, at) {
                 ("", 0..=2) => fields.first = KEYS[at],
@@ -320,8 +316,9 @@ impl<'a> Fields<'a> {
             (Some(_), Some(_)) => {
                 return Err(Error::new(
                     ErrorKind::Configuration,
-                    "File= and MultipleFiles= exclude each other; keep one",
-                ));
+                    "File= and MultipleFiles= exclude each other",
+                )
+                .with_remedy("keep one"));
             }
             (Some(files), None) => hostlist::expand(files)?
                 .into_iter()
@@ -334,11 +331,9 @@ impl<'a> Fields<'a> {
             let count = count.unwrap_or(1);
             return Err(Error::new(
                 ErrorKind::Configuration,
-                format!(
-                    "the line counts {count} GPUs but names {}; correct File= or Count=",
-                    gpus.len()
-                ),
-            ));
+                format!("the line counts {count} GPUs but names {}", gpus.len()),
+            )
+            .with_remedy("correct File= or Count="));
         }
         Ok(GresLine {
             place,

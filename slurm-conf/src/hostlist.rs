@@ -243,10 +243,11 @@ pub fn expand(list: &str) -> Result<Vec<String>, Error> {
         Error::new(
             ErrorKind::Configuration,
             format!(
-                "'{}' names over {MAX_GRES} files, or too long a path; shorten it",
+                "'{}' names over {MAX_GRES} files, or too long a path",
                 printable(list)
             ),
         )
+        .with_remedy("shorten it")
     };
     let mut names: Vec<String> = Vec::new();
     each_item(list, |parts| {

@@ -28,8 +28,9 @@ impl Detected {
             AutoDetect::Unknown => {
                 return Err(Error::new(
                     ErrorKind::Configuration,
-                    "gres.conf has an unknown AutoDetect= method; use nvml, nvidia, rsmi, oneapi, full or off",
-                ));
+                    "gres.conf has an unknown AutoDetect= method",
+                )
+                .with_remedy("use nvml, nvidia, rsmi, oneapi, full or off"));
             }
         };
         let mut found: Vec<&Gpu> = gpus
@@ -132,10 +133,9 @@ pub fn managed_gpus(
             {
                 return Err(Error::new(
                     ErrorKind::Configuration,
-                    format!(
-                        "{place}: a second type of GPU, whose place Gres= would tell; give the node a line in slurm.conf"
-                    ),
-                ));
+                    format!("{place}: a second type of GPU, whose place Gres= would tell"),
+                )
+                .with_remedy("give the node a line in slurm.conf"));
             }
         }
     }
@@ -150,8 +150,9 @@ pub fn managed_gpus(
             let file = gres_mapper::text::printable(&gpu.files.join(","));
             return Err(Error::new(
                 ErrorKind::Configuration,
-                format!("{place}: {file} is listed twice for this node; remove one"),
-            ));
+                format!("{place}: {file} is listed twice for this node"),
+            )
+            .with_remedy("remove one"));
         }
     }
     Ok(gpus)

@@ -59,9 +59,9 @@ pub fn nodes_on_its_host(file: &str, node: &str, load: Load<'_>) -> Result<Vec<S
                 .map(|(name, _)| name),
         );
         if others.len() > MAX_NODES_ON_HOST {
-            return Err(line.error(format!(
-                "over {MAX_NODES_ON_HOST} nodes run on one host; correct NodeHostname="
-            )));
+            return Err(line
+                .error(format!("over {MAX_NODES_ON_HOST} nodes run on one host"))
+                .with_remedy("correct NodeHostname="));
         }
         Ok(())
     })?;

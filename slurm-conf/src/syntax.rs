@@ -106,7 +106,8 @@ impl Reader<'_> {
                 number: 1,
                 text,
             }
-            .error("lines end in CR alone; save it with Unix line ends"));
+            .error("lines end in CR alone")
+            .with_remedy("save it with Unix line ends"));
         }
         self.open.push(file.to_owned());
         let mut lines = (1..).zip(text.trim_start_matches('\u{feff}').split('\n'));
@@ -122,9 +123,9 @@ impl Reader<'_> {
                 text: joined.trim(),
             };
             if line.text.contains('\0') {
-                return Err(line.error(
-                    "NUL bytes, as in UTF-16 or a binary file; save it as plain UTF-8 text",
-                ));
+                return Err(line
+                    .error("NUL bytes, as in UTF-16 or a binary file")
+                    .with_remedy("save it as plain UTF-8 text"));
             }
             match line.text.split_once(char::is_whitespace) {
                 Some((word, name)) if word.eq_ignore_ascii_case("include") => {
@@ -152,19 +153,23 @@ impl Reader<'_> {
     fn include(&mut self, line: &Line, name: &str) -> Result<(), Error> {
         let name = name.replacen("%c", &self.cluster, 8);
         if self.open.contains(&name) || self.open.len() == MAX_DEPTH {
-            return Err(line.error(format!(
-                "Include {} loops, or nests over {MAX_DEPTH} deep; remove it",
-                printable(&name)
-            )));
+            return Err(line
+                .error(format!(
+                    "Include {} loops, or nests over {MAX_DEPTH} deep",
+                    printable(&name)
+                ))
+                .with_remedy("remove it"));
         }
-        let text = (self.load)(&name).map_err(|error| line.error(error))?;
+        let text = (self.load)(&name).map_err(|error| error.at(line.place()))?;
         self.files += 1;
         self.bytes += text.len();
         if self.files > MAX_FILES || self.bytes > MAX_CONF_BYTES {
             let limit = MAX_CONF_BYTES >> 20;
-            return Err(line.error(format!(
-                "the Include lines add up to over {MAX_FILES} files or {limit} MiB; use fewer"
-            )));
+            return Err(line
+                .error(format!(
+                    "the Include lines add up to over {MAX_FILES} files or {limit} MiB"
+                ))
+                .with_remedy("use fewer"));
         }
         self.walk(&name, &text)
     }

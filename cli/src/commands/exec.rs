@@ -16,9 +16,9 @@ use node_probe::{Probe, affinity, env_file, mps};
 
 use super::{VALUE_HELP, VALUE_LONG_HELP};
 use crate::machine::NO_GPU;
-use crate::output::warn;
+use crate::output::{exit_code, warn};
 use crate::rendezvous::meet;
-use crate::verdict::{self, Failure};
+use crate::verdict::Failure;
 use crate::{process, sigpipe};
 
 const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
@@ -40,10 +40,7 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
     let from_variable = || process.env.get(Request::VARIABLE).unwrap_or("").parse();
     let request = match options.remap.map_or_else(from_variable, Ok) {
         Ok(request) => request,
-        Err(error) => {
-            let message = format!("{}: {error}", Request::VARIABLE);
-            return verdict::exit_code(Err(Failure::Usage(message)));
-        }
+        Err(error) => return exit_code(Err(Failure::Usage(error.at(Request::VARIABLE)))),
     };
     let id = process::rank(&process);
     let start = match with_daemon(outcome(&mut process, request, &options.program, probe)) {
@@ -99,13 +96,7 @@ fn with_daemon(outcome: Outcome) -> Outcome {
 
 /// `JOB.STEP`. A batch script may have inherited the number of one of its own steps.
 fn step_name(process: &Process) -> String {
-    let number = |name| {
-        process
-            .env
-            .get(name)
-            .and_then(|text| text.parse::<u32>().ok())
-            .unwrap_or(0)
-    };
+    let number = |name| process.env.number(name).unwrap_or(0);
     match &process.slurm {
         Some(task) if task.is_job => format!("{}.batch", number("SLURM_JOB_ID")),
         Some(_) => format!("{}.{}", number("SLURM_JOB_ID"), number("SLURM_STEP_ID")),

@@ -19,13 +19,11 @@ pub fn completions(mut command: Command, shell: Shell) -> Verdict {
 pub fn pages(command: Command, directory: &Path) -> Verdict {
     let written =
         fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(command, directory));
-    let refusal = |error| {
-        format!(
-            "cannot write into {}: {error}; name another folder",
-            directory.display()
-        )
-    };
-    written
-        .map(|()| true)
-        .map_err(|error| Failure::Usage(refusal(error)))
+    if let Err(error) = written {
+        return Err(Failure::usage(
+            format!("cannot write into {}: {error}", directory.display()),
+            "name another directory",
+        ));
+    }
+    Ok(true)
 }

@@ -17,7 +17,7 @@ use clap_complete::Shell;
 use node_probe::Probe;
 
 use crate::machine::Files;
-use crate::verdict;
+use crate::output;
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("BUILD_ID"));
 const VALUE_HELP: &str = "One of repair, by-rank, per-task, auto, off, audit, and any of cpus, nic, torch, mps, spare-first, spare-last, local-rank, uuid, verbose, strict";
@@ -149,7 +149,7 @@ Example:
 
 impl Arguments {
     pub fn run(self, probe: &Probe) -> ExitCode {
-        verdict::exit_code(match self.action {
+        output::exit_code(match self.action {
             Action::Exec(options) => return exec::run(&options, probe),
             Action::Show(options) => show::run(&options, probe),
             Action::Explain(options) => explain::run(&options),

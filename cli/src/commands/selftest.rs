@@ -38,12 +38,14 @@ pub fn run() -> Verdict {
         }
     }
 
-    let shown = show(&Setting::new()).map_err(Failure::Found)?;
+    let shown =
+        show(&Setting::new()).map_err(|cause| Failure::found(cause, "please report this"))?;
     let gpus = shown["gpus"].as_array().map_or(&[][..], Vec::as_slice);
     let Some(last) = gpus.last() else {
-        return Err(Failure::Found(format!(
-            "{NO_GPU} that this process may open; run this on a GPU, as with srun --gpus=2"
-        )));
+        return Err(Failure::found(
+            format!("{NO_GPU} that this process may open"),
+            "run this on a GPU, as with srun --gpus=2",
+        ));
     };
     let runtime = &shown["runtime"];
     let mut results = vec![compare(&Setting::new())?];

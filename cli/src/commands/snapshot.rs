@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use gres_mapper::snapshot::{MAX_BYTES, Snapshot};
-use gres_mapper::{CpuSet, Node, SlurmVersion};
+use gres_mapper::{CpuSet, Error, ErrorKind, Node, SlurmVersion};
 use node_probe::Probe;
 
 use crate::machine::{self, Files, NO_GPU};
@@ -15,7 +15,7 @@ use crate::verdict::{Failure, Verdict};
 pub fn run(options: &Files, probe: &Probe) -> Verdict {
     let gpus = probe.gpus()?;
     if gpus.is_empty() {
-        return Err(Failure::Found(format!("{NO_GPU}; run this on a GPU node")));
+        return Err(Failure::found(NO_GPU, "run this on a GPU node"));
     }
     let mut node = if machine::slurm_conf(probe).is_ok() || options.gres_conf.is_some() {
         let files = machine::slurm_files(probe, options, &gpus)?;
@@ -47,7 +47,7 @@ pub fn run(options: &Files, probe: &Probe) -> Verdict {
 
 /// Reads a snapshot, from standard input if `path` is `-`.
 pub fn read(path: &Path) -> Result<(Node, Option<SlurmVersion>), Failure> {
-    let refusal = |cause: String| Failure::Usage(format!("{}: {cause}", path.display()));
+    let refusal = |error: Error| Failure::Usage(error.at(path.display()));
     let mut bytes = Vec::new();
     let mut fill =
         |source: &mut dyn Read| source.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes);
@@ -56,7 +56,12 @@ pub fn read(path: &Path) -> Result<(Node, Option<SlurmVersion>), Failure> {
     } else {
         File::open(path).and_then(|mut file| fill(&mut file))
     };
-    filled.map_err(|error| refusal(format!("cannot read it: {error}")))?;
-    let snapshot = Snapshot::parse(&bytes).map_err(|error| refusal(error.to_string()))?;
+    filled.map_err(|error| {
+        refusal(Error::new(
+            ErrorKind::InvalidInput,
+            format!("cannot read it: {error}"),
+        ))
+    })?;
+    let snapshot = Snapshot::parse(&bytes).map_err(refusal)?;
     Ok((snapshot.node, snapshot.slurm))
 }

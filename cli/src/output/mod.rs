@@ -5,12 +5,13 @@ pub mod remedy;
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::process::ExitCode;
 
 use gres_mapper::text::escaped;
 pub use gres_mapper::text::listed;
 use serde::{Deserialize, Serialize};
 
-use crate::verdict::Failure;
+use crate::verdict::{Failure, Verdict};
 
 const WIDTH: usize = 120;
 
@@ -97,9 +98,10 @@ pub fn print(text: &str) -> Result<(), Failure> {
         .write_all(text.as_bytes())
         .and_then(|()| io::stdout().flush())
     {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
-            Err(Failure::Found(format!("cannot write the output: {error}")))
-        }
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(Failure::found(
+            format!("cannot write the output: {error}"),
+            "check the file or pipe that it goes to",
+        )),
         _ => Ok(()),
     }
 }
@@ -114,7 +116,7 @@ pub fn print_json(value: &impl Serialize, indented: bool) -> Result<(), Failure>
     };
     let mut ascii = String::new();
     for unit in json
-        .map_err(|error| Failure::Found(error.to_string()))?
+        .map_err(|error| Failure::found(error.to_string(), "please report this"))?
         .encode_utf16()
     {
         match u8::try_from(unit) {
@@ -127,6 +129,17 @@ pub fn print_json(value: &impl Serialize, indented: bool) -> Result<(), Failure>
 
 pub fn warn(message: &str) {
     let _ = io::stderr().write_all(format!("gpu-remap: {}\n", escaped(message)).as_bytes());
+}
+
+/// Prints the failure, if there is one.
+pub fn exit_code(verdict: Verdict) -> ExitCode {
+    let (code, error) = match verdict {
+        Ok(is_fine) => return ExitCode::from(u8::from(!is_fine)),
+        Err(Failure::Found(error)) => (1, error),
+        Err(Failure::Usage(error)) => (2, error),
+    };
+    warn(&error.to_string());
+    ExitCode::from(code)
 }
 
 /// A table cell for something that may be unknown.

@@ -1,51 +1,13 @@
 //! What only Slurm's own commands can tell a task. One task on a node asks, and only if the variables do not tell.
 
-use std::io::Read;
 use std::net::ToSocketAddrs;
-use std::process::{Command, Stdio};
-use std::sync::mpsc;
-use std::thread;
-use std::time::Duration;
+use std::process::Command;
 
 use gres_mapper::inference::Process;
 use gres_mapper::{Environment, FirstNode, GresSet};
 
 use crate::rendezvous::meet;
-
-/// The commands would wait minutes for a controller that is down.
-const PATIENCE: Duration = Duration::from_secs(5);
-
-pub struct Printed {
-    pub out: String,
-    pub errors: String,
-}
-
-/// `None` if the command cannot be run, or does not end in time.
-pub fn output_of(command: &mut Command) -> Option<Printed> {
-    command
-        .stdin(Stdio::null())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped());
-    let mut child = command.spawn().ok()?;
-    let (out, errors) = child.stdout.take().zip(child.stderr.take())?;
-    let (sender, receiver) = mpsc::channel();
-    thread::spawn(move || {
-        sender.send(Printed {
-            out: text_of(out),
-            errors: text_of(errors),
-        })
-    });
-    let printed = receiver.recv_timeout(PATIENCE);
-    let _ = child.kill();
-    let _ = child.wait();
-    printed.ok()
-}
-
-fn text_of(mut pipe: impl Read) -> String {
-    let mut bytes = Vec::new();
-    let _ = pipe.read_to_end(&mut bytes);
-    String::from_utf8_lossy(&bytes).into_owned()
-}
+use crate::subprocess::output_of;
 
 fn answer_of(program: &str, arguments: &[&str]) -> Option<String> {
     Some(output_of(Command::new(program).args(arguments))?.out)

@@ -37,12 +37,8 @@ pub fn current() -> Process {
 
 /// The number that a process goes by in messages: its task's, or else its local rank as a worker.
 pub fn rank(process: &Process) -> u32 {
-    let of_task = process
-        .env
-        .get("SLURM_PROCID")
-        .and_then(|rank| rank.parse().ok());
-    match of_task {
-        Some(rank) if process.worker.is_none() => rank,
+    match (process.worker, process.env.number("SLURM_PROCID")) {
+        (None, Some(rank)) => rank as u32,
         _ => process.local_rank() as u32,
     }
 }

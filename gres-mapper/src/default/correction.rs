@@ -4,7 +4,7 @@
 
 use crate::slurm::{Slurmstepd, StepFacts, is_bound_to_none, positions_by_binding, release};
 use crate::text::{listed, printable};
-use crate::{Change, Environment, Error, ErrorKind, Gres, GresSet, Node};
+use crate::{Change, Environment, Error, Gres, GresSet, Node};
 
 const STEP_GPUS: &str = "SLURM_STEP_GPUS";
 /// The variables in which Slurm selects GPUs. `Flags=` in `gres.conf` can turn off each of them.
@@ -265,6 +265,5 @@ impl StepLists {
 }
 
 fn doubt(cause: &str) -> Error {
-    let message = format!("{cause}; pass --gpu-remap to srun, which reads the node");
-    Error::new(ErrorKind::Ambiguous, message)
+    Error::ambiguous(cause, "pass --gpu-remap to srun, which reads the node")
 }

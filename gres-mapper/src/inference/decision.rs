@@ -5,17 +5,15 @@ use super::node_view::{HostFacts, NodeView};
 use super::{Process, cpus};
 use crate::mapping::{Outcome, Plan, decide_task, leftovers, resolve_without_node};
 use crate::{
-    Environment, Error, ErrorKind, GresIndex, GresSet, List, Request, Selector, Step, StepKind,
-    Task,
+    Environment, Error, GresIndex, GresSet, List, Request, Selector, Step, StepKind, Task,
 };
 
 impl Process {
     /// The step and the task that this process is to be mapped as on the node `here`, with what its script chose.
     fn as_chosen(&self, here: &NodeView, request: Request) -> Result<Inferred, Error> {
         if request.spare_first() && self.local_size() == 0 {
-            let message =
-                "spare-first needs the number of this node's workers; export LOCAL_WORLD_SIZE";
-            return Err(Error::new(ErrorKind::Ambiguous, message));
+            let cause = "spare-first needs the number of this node's workers";
+            return Err(Error::ambiguous(cause, "export LOCAL_WORLD_SIZE"));
         }
         self.verify_lists(here)?;
         let mut inferred = self.as_task(here)?;
@@ -124,10 +122,9 @@ impl Process {
             return task.with_step(self, here);
         }
         let unsettled = || {
-            Error::new(
-                ErrorKind::Ambiguous,
-                "CUDA_VISIBLE_DEVICES is ambiguous here; \
-                 export CUDA_DEVICE_ORDER=PCI_BUS_ID and name GPUs that 'gpu-remap show' lists",
+            Error::ambiguous(
+                "CUDA_VISIBLE_DEVICES is ambiguous here",
+                "export CUDA_DEVICE_ORDER=PCI_BUS_ID and name GPUs that 'gpu-remap show' lists",
             )
         };
         let recorded = self.own_record().map(|record| record.bound.to_vec());

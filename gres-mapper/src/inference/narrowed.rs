@@ -115,10 +115,10 @@ impl Process {
             _ => "leave the variable alone".to_owned(),
         };
         let message = format!(
-            "{} names a GPU that is not the task's, which has the job's GPUs '{}'; {remedy}",
+            "{} names a GPU that is not the task's, which has the job's GPUs '{}'",
             lists.join(" with "),
             whole.gpus
         );
-        Err(Error::new(ErrorKind::ForeignGpu, message))
+        Err(Error::new(ErrorKind::ForeignGpu, message).with_remedy(remedy))
     }
 }

@@ -55,9 +55,9 @@ impl SlurmTask {
         let env = &process.env;
         let node = &here.node;
         if env.get("SLURMD_NODENAME").is_none() {
-            return Err(Error::new(
-                ErrorKind::InvalidInput,
-                "this process is in a job, but in none of its steps; start it with srun",
+            return Err(Error::invalid(
+                "this process is in a job, but in none of its steps",
+                "start it with srun",
             ));
         }
         let count = process.gpu_count();
@@ -213,12 +213,11 @@ impl SlurmTask {
         match &here.peers.job_gpus {
             Some(job) if job.len() == count => Ok(Some(job.clone())),
             Some(job) if listed_by_slurm.iter().any(|index| !job.contains(index)) => {
-                Err(Error::new(
-                    ErrorKind::ForeignGpu,
-                    format!(
-                        "Slurm names GPUs {listed_by_slurm}, but the job has {job} on this node, and which of those are the step's \
-                     cannot be told; drop allow-task-sharing, which is not needed without ConstrainDevices"
-                    ),
+                let cause = format!(
+                    "Slurm gave the task GPUs {listed_by_slurm}, but the job has {job} on this node, and it is not known which of them belong to the step"
+                );
+                Err(Error::new(ErrorKind::ForeignGpu, cause).with_remedy(
+                    "drop allow-task-sharing, which is not needed without ConstrainDevices",
                 ))
             }
             None if !are_indices => Err(unknown_gpus(
@@ -247,8 +246,8 @@ impl SlurmTask {
 }
 
 fn unknown_gpus(cause: &str) -> Error {
-    let message = format!(
-        "cannot tell which GPUs the step has, since {cause}; ask for them with --gpus-per-node and no --gpu-bind, or use the plugin"
-    );
-    Error::new(ErrorKind::Ambiguous, message)
+    Error::ambiguous(
+        format!("cannot tell which GPUs the step has, since {cause}"),
+        "ask for them with --gpus-per-node and no --gpu-bind, or use the plugin",
+    )
 }

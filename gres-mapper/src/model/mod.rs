@@ -1,5 +1,6 @@
 //! The facts, and what was asked: a GPU's numbers, the node, the step, the words and the variables.
 
+pub(crate) mod advice;
 pub(crate) mod cpus;
 pub(crate) mod environment;
 pub(crate) mod error;

@@ -1,18 +1,16 @@
 //! Whether a task runs near its GPUs.
 
-use std::fmt;
-
 use super::distance::{self, REMOTE};
-use crate::{CpuSet, Locality, Node};
+use crate::{Advice, CpuSet, Locality, Node};
 
-/// Displays as a remark on the task's CPUs, to follow the task's name.
+/// How near a task's CPUs are to its GPUs.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Nearness {
     cpus: CpuSet,
     /// How many of them are local to one of its GPUs, and how many on a socket that has none of them.
     local: u32,
     remote: u32,
-    pub(super) remedy: Option<String>,
+    pub(super) remedy: Option<Advice>,
 }
 
 impl Nearness {
@@ -41,7 +39,30 @@ impl Nearness {
 
     /// For a far task, what would bring it near, or why it is far.
     pub fn remedy(&self) -> Option<&str> {
-        self.remedy.as_deref()
+        Some(&self.remedy.as_ref()?.with_plugin)
+    }
+
+    /// The note that `show` and `doctor` print for a far task.
+    pub fn note(&self) -> Option<Advice> {
+        Some(self.remedy.as_ref()?.after("far from the GPU: "))
+    }
+
+    /// Says where the task runs and, if it is far, what would bring it near. The text follows the task's name.
+    pub fn description(&self) -> Advice {
+        let count = self.cpus.len();
+        let noun = if count == 1 { "CPU" } else { "CPUs" };
+        let verdict = if self.is_near() { "near" } else { "far from" };
+        let mut text = format!(
+            "runs on {noun} {}, {verdict} its GPU ({} of {count} local",
+            self.cpus, self.local
+        );
+        if self.remote > 0 {
+            text += &format!(", {} on another socket", self.remote);
+        }
+        match &self.remedy {
+            Some(remedy) => remedy.after(&format!("{text}); ")),
+            None => format!("{text})").into(),
+        }
     }
 }
 
@@ -87,24 +108,4 @@ pub(super) fn cpus_near(node: &Node, gpus: &[&Locality]) -> CpuSet {
     gpus.iter()
         .map(|gpu| node.cpus_near(gpu))
         .fold(CpuSet::default(), CpuSet::with)
-}
-
-impl fmt::Display for Nearness {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let count = self.cpus.len();
-        let noun = if count == 1 { "CPU" } else { "CPUs" };
-        let verdict = if self.is_near() { "near" } else { "far from" };
-        write!(
-            f,
-            "runs on {noun} {}, {verdict} its GPU ({} of {count} local",
-            self.cpus, self.local
-        )?;
-        if self.remote > 0 {
-            write!(f, ", {} on another socket", self.remote)?;
-        }
-        match &self.remedy {
-            Some(remedy) => write!(f, "); {remedy}"),
-            None => write!(f, ")"),
-        }
-    }
 }

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::nearness::{Nearness, cpus_near};
 use super::{MAX_GPUS, distance, place};
-use crate::{CpuSet, Gpu, Locality, Node, Request, Step, StepCpus, StepKind};
+use crate::{Advice, CpuSet, Gpu, Interface, Locality, Node, Request, Step, StepCpus, StepKind};
 
 const WHOLE_NODE: &str = "take the whole node: use no -c, and --exclusive only on sbatch or salloc";
 
@@ -56,7 +56,7 @@ impl<'a> Remedies<'a> {
     pub fn nearness(&self, cpus: &CpuSet, gpus: &[&Gpu]) -> Option<Nearness> {
         let mut nearness = Nearness::of(self.node, cpus, &localities(gpus))?;
         if !nearness.is_near() {
-            nearness.remedy = Some(self.advice(gpus));
+            nearness.remedy = Some(Advice::new(|interface| self.advice(gpus, interface)));
         }
         Some(nearness)
     }
@@ -68,7 +68,7 @@ impl<'a> Remedies<'a> {
             && (self.cures(Remedy::Overcommit, gpus) || self.cures(Remedy::JobsCpus, gpus))
     }
 
-    fn advice(&self, gpus: &[&Gpu]) -> String {
+    fn advice(&self, gpus: &[&Gpu], interface: Interface) -> String {
         let step = self.step;
         if step.keeps_all_gpus() && !step.is_one_task_on_one_gpu() {
             return "a launcher keeps its CPUs, so move its workers with gpu-remap exec, or start a task for each GPU".to_owned();
@@ -77,14 +77,14 @@ impl<'a> Remedies<'a> {
             return if self.request.cpus() {
                 "gpu-remap has no remedy, since it cannot tell which CPUs the step has".to_owned()
             } else {
-                format!("use {}", self.flag())
+                format!("use {}", self.flag(interface))
             };
         };
         let remedy = REMEDIES
             .into_iter()
             .find(|remedy| self.cures(*remedy, gpus));
         if remedy == Some(Remedy::CpusOption) {
-            return format!("use {}", self.flag());
+            return format!("use {}", self.flag(interface));
         }
         let near = allocated.overlap(&cpus_near(self.node, &localities(gpus)));
         let cause = match near {
@@ -100,7 +100,7 @@ impl<'a> Remedies<'a> {
             None => return cause.to_owned(),
         };
         if !self.is_moved() {
-            advice += &format!(", with {}", self.flag());
+            advice += &format!(", with {}", self.flag(interface));
         }
         advice
     }
@@ -114,12 +114,16 @@ impl<'a> Remedies<'a> {
                 .is_none_or(|form| form == "none")
     }
 
-    fn flag(&self) -> String {
+    fn flag(&self, interface: Interface) -> String {
         let mut request = self.request.with_cpus();
         request.verbose = false;
+        let flag = match interface {
+            Interface::Plugin => format!("--gpu-remap={request}"),
+            Interface::Exec => interface.srun(&request.to_string()),
+        };
         match self.step.options.typed_cpu_bind {
-            Some(form) if form != "none" => format!("--gpu-remap={request} and no --cpu-bind"),
-            _ => format!("--gpu-remap={request}"),
+            Some(form) if form != "none" => format!("{flag} and no --cpu-bind"),
+            _ => flag,
         }
     }
 

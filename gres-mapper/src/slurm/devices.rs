@@ -54,6 +54,6 @@ pub fn not_in_container(file: DeviceFile, has_other_gpus: bool, env: &Environmen
     } else {
         "give it the step's GPUs, with pyxis by NVIDIA_VISIBLE_DEVICES=all, or use --gpu-remap=off"
     };
-    let message = format!("the task's container has no {file}; {remedy}");
-    Error::new(ErrorKind::NotInContainer, message)
+    let message = format!("the task's container has no {file}");
+    Error::new(ErrorKind::NotInContainer, message).with_remedy(remedy)
 }

@@ -9,7 +9,7 @@ use super::other_flags::{IgnoredFlags, with_equals};
 use crate::slurm::SrunOptions;
 use crate::stock::CpuFlags;
 use crate::text::printable;
-use crate::{Error, ErrorKind, Request};
+use crate::{Error, Request};
 
 /// `explain` takes them among its own.
 #[derive(Parser, Debug, Clone, Default, PartialEq)]
@@ -107,10 +107,6 @@ fn size(count: Option<NonZeroU16>) -> Option<usize> {
     count.map(|count| count.get().into())
 }
 
-pub(super) fn invalid(message: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidInput, message)
-}
-
 /// How large a step is.
 pub struct Size {
     /// The number of nodes.
@@ -126,8 +122,8 @@ pub struct Size {
 impl Flags {
     /// From a line as a shell would read it.
     pub(super) fn from_line(line: &str) -> Result<Self, Error> {
-        let words =
-            shlex::split(line).ok_or_else(|| invalid("the line ends inside quotes; close them"))?;
+        let words = shlex::split(line)
+            .ok_or_else(|| Error::invalid("the line ends inside quotes", "close them"))?;
         Self::from_words(&words)
     }
 
@@ -145,8 +141,10 @@ impl Flags {
                 .unwrap_or("")
                 .trim_start_matches("error: ");
             match error.kind() {
-                clap::error::ErrorKind::DisplayHelp => invalid("--help starts no step; drop it"),
-                _ => invalid(format!("{}; see 'srun --help'", printable(cause))),
+                clap::error::ErrorKind::DisplayHelp => {
+                    Error::invalid("--help starts no step", "drop it")
+                }
+                _ => Error::invalid(printable(cause), "see 'srun --help'"),
             }
         })?;
         flags.checked()
@@ -162,8 +160,9 @@ impl Flags {
             _ => return self.checked(),
         };
         if !self.is_empty() {
-            return Err(invalid(
-                "there are flags of srun before the word srun; put them after it",
+            return Err(Error::invalid(
+                "there are flags of srun before the word srun",
+                "put them after it",
             ));
         }
         line.gpu_remap = line.gpu_remap.or(self.gpu_remap);
@@ -173,8 +172,9 @@ impl Flags {
     /// Refuses a program that is none.
     fn checked(self) -> Result<Self, Error> {
         if self.rest.iter().any(|word| word == ":") {
-            return Err(invalid(
-                "the line has several components; give one at a time",
+            return Err(Error::invalid(
+                "the line has several components",
+                "give one at a time",
             ));
         }
         match self.rest.first() {
@@ -183,10 +183,10 @@ impl Flags {
                     && !words.is_empty()
                     && words.parse::<Request>().is_ok() =>
             {
-                Err(invalid(format!(
-                    "srun would take '{}' for the program; use --gpu-remap={0}",
-                    printable(words)
-                )))
+                Err(Error::invalid(
+                    format!("srun would take '{}' for the program", printable(words)),
+                    format!("use --gpu-remap={}", printable(words)),
+                ))
             }
             _ => Ok(self),
         }
@@ -289,8 +289,9 @@ impl Flags {
         let on_node = size(self.gpus_per_node).or(self.gpus_in_gres());
         let asked = on_node.or(size(self.gpus).map(|all| all.div_ceil(nodes)));
         if asked == Some(0) || self.gres.as_deref() == Some("none") {
-            return Err(invalid(
-                "--gres asks for no GPU; name some, as in --gres=gpu:4",
+            return Err(Error::invalid(
+                "--gres asks for no GPU",
+                "name some, as in --gres=gpu:4",
             ));
         }
         let offered = asked.unwrap_or(allocated);
@@ -303,9 +304,10 @@ impl Flags {
         let all_tasks =
             size(self.ntasks).unwrap_or(nodes * on_each.or(implied).unwrap_or(1).max(1));
         if all_tasks < nodes || on_each.is_some_and(|each| each * nodes < all_tasks) {
-            return Err(invalid(format!(
-                "-n{all_tasks} does not fit -N{nodes} and --ntasks-per-node; correct one"
-            )));
+            return Err(Error::invalid(
+                format!("-n{all_tasks} does not fit -N{nodes} and --ntasks-per-node"),
+                "correct one",
+            ));
         }
         let tasks = match on_each {
             Some(each) if !self.distribution.unwrap_or_default().takes_turns() => {
@@ -320,9 +322,10 @@ impl Flags {
         let gpus = asked.max(needed).unwrap_or(allocated);
         let most = offered.min(allocated);
         if gpus > most {
-            return Err(invalid(format!(
-                "the flags ask for {gpus} GPUs, but there are {most}; ask for fewer, or allocate more"
-            )));
+            return Err(Error::invalid(
+                format!("the flags ask for {gpus} GPUs, but there are {most}"),
+                "ask for fewer, or allocate more",
+            ));
         }
         Ok(Size {
             nodes,

@@ -1,6 +1,5 @@
 //! What `--mem-bind` does to a task on stock Slurm.
 
-use super::flags::invalid;
 use crate::slurm::cpu_bind::{number, repeated};
 use crate::text::printable;
 use crate::{CpuSet, Environment, Error, Node, Task};
@@ -47,9 +46,10 @@ pub(super) fn domains(value: &str, node: &Node, task: &Task) -> Result<Option<Ve
     };
     let Some(mut domains) = domains else {
         let value = printable(value);
-        return Err(invalid(format!(
-            "--mem-bind={value} is not none, local, map_mem:LIST or mask_mem:LIST"
-        )));
+        return Err(Error::invalid(
+            format!("--mem-bind={value} is not known"),
+            "use none, local, map_mem:LIST or mask_mem:LIST",
+        ));
     };
     if prefer {
         domains.truncate(1);

@@ -8,7 +8,6 @@ mod other_flags;
 
 use std::str::FromStr;
 
-use flags::invalid;
 pub use flags::{Flags, Size};
 pub use launch::{Launch, LaunchedTask};
 
@@ -166,27 +165,34 @@ impl Srun {
         allocation: &GresSet,
     ) -> Result<Simulation<'a>, Error> {
         if self.slurm < release::OLDEST {
-            return Err(invalid(format!(
-                "Slurm {} is older than the model; use 23.11 or later",
-                self.slurm
-            )));
+            return Err(Error::invalid(
+                format!("Slurm {} is older than the model", self.slurm),
+                "use 23.11 or later",
+            ));
         }
         let count = node.gres.len();
         match allocation.last() {
-            None => return Err(invalid("the allocation has no GPU; name some, as in 1-3,7")),
+            None => {
+                return Err(Error::invalid(
+                    "the allocation has no GPU",
+                    "name some, as in 1-3,7",
+                ));
+            }
             Some(last) if last.0 as usize >= count => {
-                return Err(invalid(format!(
-                    "the allocation has GPU {last}, but the node has {count}, from 0; correct the allocation"
-                )));
+                return Err(Error::invalid(
+                    format!("the allocation has GPU {last}, but the node has {count}, from 0"),
+                    "correct the allocation",
+                ));
             }
             Some(_) => {}
         }
         let size = self.flags.size(allocation.len())?;
         let most = most_tasks(node);
         if size.tasks > most {
-            return Err(invalid(format!(
-                "the model takes at most {most} tasks on a node of this size; use a smaller --ntasks"
-            )));
+            return Err(Error::invalid(
+                format!("the model takes at most {most} tasks on a node of this size"),
+                "use a smaller --ntasks",
+            ));
         }
 
         let mut step = Step::new(
@@ -228,9 +234,10 @@ impl Srun {
             });
         };
         if named.is_empty() || named.overlap(&all) < named.len() {
-            return Err(invalid(format!(
-                "the step has CPUs '{named}', but the node has '{all}'; correct the step's CPUs"
-            )));
+            return Err(Error::invalid(
+                format!("the step has CPUs '{named}', but the node has '{all}'"),
+                "correct the step's CPUs",
+            ));
         }
         Ok(CpuFacts {
             allocated: named.clone(),

@@ -200,13 +200,13 @@ fn choose(
                     .map(|_| take(&|bit| u8::from(!is_near(bit, cpus))))
                     .collect();
                 own.ok_or_else(|| {
-                    Error::new(
-                        ErrorKind::InvalidInput,
+                    Error::invalid(
                         format!(
-                            "{} tasks cannot have {count} of {} GPUs each; ask for fewer",
+                            "{} tasks cannot have {count} of {} GPUs each",
                             step.tasks,
                             bits.len()
                         ),
+                        "ask for fewer",
                     )
                 })?
             }

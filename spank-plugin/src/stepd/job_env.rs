@@ -40,11 +40,10 @@ pub(super) fn apply(
             for earlier in &changes[..made] {
                 let _ = write(&earlier.name, before.get(&earlier.name));
             }
-            let message = format!(
-                "cannot set {}: {error}; use a smaller environment",
-                change.name
+            let message = format!("cannot set {}: {error}", change.name);
+            return Err(
+                Error::new(ErrorKind::Internal, message).with_remedy("use a smaller environment")
             );
-            return Err(Error::new(ErrorKind::Internal, message));
         }
     }
     Ok(())

@@ -14,7 +14,7 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use gres_mapper::{DeviceFile, Error, Node, SiteDefault};
 use node_probe::{Probe, SlurmFiles};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use slurm_conf::{Logging, nodes_on_its_host};
 
 use crate::machine::{self, Files, NO_GPU};
@@ -48,6 +48,7 @@ struct Report {
     node: String,
     /// The default in force: `repair`, `audit` or `off`. `None` if the plugin is not loaded.
     default: Option<String>,
+    #[serde(serialize_with = "as_json")]
     findings: Vec<Finding>,
     /// What an administrator would want to know, and is no fault.
     notes: Vec<String>,
@@ -55,6 +56,10 @@ struct Report {
     gres_conf: Vec<String>,
     /// The file and number of each line that they replace.
     replaces: Vec<String>,
+}
+
+fn as_json<S: Serializer>(findings: &[Finding], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(findings.iter().map(Finding::to_json))
 }
 
 #[derive(Args)]
@@ -83,22 +88,20 @@ pub fn run(options: &Check, probe: &Probe) -> Verdict {
             return Ok(passes(&report));
         }
         Ok((report, _)) => report,
-        Err(Failure::Found(cause)) if options.json => {
-            let (cause, remedy) = cause
-                .rsplit_once("; ")
-                .unwrap_or((&cause, "correct that, and check again"));
+        Err(Failure::Found(error)) if options.json => {
+            let remedy = error.remedy().unwrap_or("correct that, and check again");
             Report {
                 node: options
                     .files
                     .node_name
                     .clone()
                     .unwrap_or_else(machine::node_name),
-                findings: vec![Finding::cannot_tell("unreadable", cause, remedy)],
+                findings: vec![Finding::cannot_tell("unreadable", error.cause(), remedy)],
                 ..Report::default()
             }
         }
-        Err(Failure::Found(cause)) if is_ignored("unreadable") => {
-            warn(&cause);
+        Err(Failure::Found(error)) if is_ignored("unreadable") => {
+            warn(&error.to_string());
             return Ok(true);
         }
         Err(failure) => return Err(failure),
@@ -111,9 +114,10 @@ fn examine(options: &Check, probe: &Probe) -> Result<(Report, Node), Failure> {
     let gpus = probe.gpus()?;
     let slurm_conf = match machine::slurm_conf(probe) {
         Err(_) if gpus.is_empty() => {
-            return Err(Failure::Found(format!(
-                "{NO_GPU}, and there is no slurm.conf; run this on a GPU node or a login node"
-            )));
+            return Err(Failure::found(
+                format!("{NO_GPU}, and there is no slurm.conf"),
+                "run this on a GPU node or a login node",
+            ));
         }
         found => found?,
     };

@@ -8,7 +8,7 @@ use node_probe::{SlurmFiles, read_text};
 use slurm_conf::{MAX_CONF_BYTES, PlugstackLine, plugstack_lines, rejected_line};
 
 use super::Report;
-use crate::commands::doctor::elf::Elf;
+use crate::elf::Elf;
 use crate::machine;
 use crate::output::finding::Finding;
 

@@ -233,8 +233,7 @@ pub(super) fn by_plugin(node: &Node, report: &mut Report) {
     } else {
         format!("no step on {} of this node's GPUs", errors.len())
     };
-    let cause = first.to_string();
-    let cause = cause.split(';').next().unwrap_or("");
+    let cause = first.cause();
     let remedy = if first.kind() == ErrorKind::Configuration {
         "remove this node's Name=gpu lines, and use AutoDetect=nvml"
     } else {

@@ -8,7 +8,7 @@ use gres_mapper::{Environment, Error};
 use node_probe::Probe;
 
 use super::python;
-use crate::commands::doctor::elf::{Closure, Elf, Loader, beginning};
+use crate::elf::{Closure, Elf, Loader, beginning};
 use crate::output::finding::Finding;
 use crate::verdict::Failure;
 
@@ -178,9 +178,10 @@ fn resolve(
             .map(|directory| Path::new(directory).join(&name))
             .find(|path| path.is_file());
         let path = path.ok_or_else(|| {
-            Failure::Usage(format!(
-                "no program '{name}' was found; check its name, and PATH"
-            ))
+            Failure::usage(
+                format!("no program '{name}' was found"),
+                "check its name, and PATH",
+            )
         })?;
         let head = beginning(&path, 256).unwrap_or_default();
         if let Some(line) = head.strip_prefix(b"#!") {
@@ -215,7 +216,8 @@ fn resolve(
             return Ok((path, words));
         }
     }
-    Err(Failure::Usage(
-        "the program's #! lines loop; name its interpreter".to_owned(),
+    Err(Failure::usage(
+        "the program's #! lines loop",
+        "name its interpreter",
     ))
 }

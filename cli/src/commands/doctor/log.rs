@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
+use gres_mapper::{Advice, Error, ErrorKind};
 use memchr::memmem;
 
 use super::checks::{self, Check, Symptom};
@@ -44,10 +45,11 @@ pub fn read(path: &Path) -> Result<Vec<Finding>, Failure> {
         File::open(path).and_then(|file| unpack_and_scan(file, &mut tallies))
     };
     scanned.map_err(|error| {
-        Failure::Usage(format!(
+        let cause = format!(
             "cannot read the job's output in {}: {error}",
             path.display()
-        ))
+        );
+        Failure::Usage(Error::new(ErrorKind::InvalidInput, cause))
     })?;
 
     tallies.retain(|tally| tally.count > 0);
@@ -65,7 +67,7 @@ pub fn read(path: &Path) -> Result<Vec<Finding>, Failure> {
                 symptom.cause,
                 counted(count, "time")
             ),
-            symptom.remedy,
+            Advice::new(symptom.remedy),
         )
     };
     Ok(tallies.into_iter().map(finding).collect())

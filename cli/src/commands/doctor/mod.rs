@@ -1,7 +1,6 @@
 //! `gpu-remap doctor`: what would make this job fail. It changes nothing and never runs the program.
 
 mod checks;
-pub(super) mod elf;
 mod job;
 mod log;
 mod python;
@@ -10,6 +9,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueHint};
+use gres_mapper::Advice;
 use job::Job;
 use node_probe::Probe;
 use serde_json::json;
@@ -28,7 +28,7 @@ struct Report {
     node: Option<String>,
     findings: Vec<(Finding, Vec<u32>)>,
     /// They do not change the exit status.
-    notes: Vec<(String, Vec<u32>)>,
+    notes: Vec<(Advice, Vec<u32>)>,
     /// The line to print if there is no finding.
     if_fine: Option<String>,
 }
@@ -87,14 +87,14 @@ pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
     verdict
 }
 
-fn notes(job: &Job) -> Vec<String> {
+fn notes(job: &Job) -> Vec<Advice> {
     let Ok(here) = &job.here else {
         return Vec::new();
     };
     let (_, nearness) = job.process.own_gpus(here);
-    let remedy = nearness.as_ref().and_then(|nearness| nearness.remedy());
-    let far = remedy.map(|remedy| format!("far from the GPU: {remedy}"));
+    let far = nearness.and_then(|nearness| nearness.note());
     no_gpu_was_asked(&job.process, here)
+        .map(Advice::from)
         .into_iter()
         .chain(far)
         .collect()
@@ -119,13 +119,12 @@ fn what_was_checked(job: &Job) -> String {
 }
 
 fn print(options: &Doctor, mut report: Report) -> Result<bool, Failure> {
-    for (finding, ranks) in &mut report.findings {
-        finding.remedy = for_this_cluster(&finding.remedy);
+    for (_, ranks) in &mut report.findings {
         ranks.retain(|_| report.node.is_some());
     }
     if options.json {
         let finding = |(finding, ranks): &(Finding, Vec<u32>)| {
-            let mut entry = json!(finding);
+            let mut entry = finding.to_json();
             entry["tasks"] = json!(ranks);
             entry
         };

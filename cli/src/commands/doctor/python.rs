@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gres_mapper::Environment;
 
-use crate::commands::doctor::elf::{Closure, Loader, beginning};
+use crate::elf::{Closure, Loader, beginning};
 
 /// What is loaded after `import mpi4py`, or `None` if the command shows no sign of MPI.
 pub fn mpi4py(

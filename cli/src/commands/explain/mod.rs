@@ -10,7 +10,7 @@ use clap::{Args, Parser};
 use gres_mapper::slurm::release;
 use gres_mapper::srun::Flags;
 use gres_mapper::{
-    CpuSet, Error, GresSet, Node, Request, SiteSettings, SlurmVersion, Srun, Vendor, examples,
+    CpuSet, GresSet, Node, Request, SiteSettings, SlurmVersion, Srun, Vendor, examples,
 };
 use prediction::Prediction;
 
@@ -56,12 +56,11 @@ pub struct Explain {
 }
 
 pub fn run(options: &Explain) -> Verdict {
-    let usage = |error: Error| Failure::Usage(error.to_string());
     let (mut node, stored_version) = read_node(options)?;
     node.constrained &= !options.unconstrained;
     let slurm = options.slurm.or(stored_version).unwrap_or(release::USUAL);
 
-    let mut flags = options.srun.clone().or_line().map_err(usage)?;
+    let mut flags = options.srun.clone().or_line().map_err(Failure::Usage)?;
     let request = options.remap.or(flags.gpu_remap).unwrap_or_default();
     let has_own_node = options.snapshot.is_some() || options.example.is_some();
     let allocation: GresSet = match &options.allocation {
@@ -95,7 +94,7 @@ pub fn run(options: &Explain) -> Verdict {
     if is_checked_by_this_build(slurm) {
         srun = srun.with_slurm_source();
     }
-    let launch = srun.run(&node, allocation).map_err(usage)?;
+    let launch = srun.run(&node, allocation).map_err(Failure::Usage)?;
     let prediction = Prediction::new(&launch, srun.passed_over());
     if options.json {
         print_json(&prediction, false)?;
@@ -125,8 +124,10 @@ fn read_node(options: &Explain) -> Result<(Node, Option<SlurmVersion>), Failure>
         return snapshot::read(path);
     }
     let name = options.example.as_deref().unwrap_or("reversed8");
-    let node =
-        examples::node(name).ok_or(Failure::Usage(format!("there is no example '{name}'")))?;
+    let node = examples::node(name).ok_or(Failure::usage(
+        format!("there is no example '{name}'"),
+        "see 'gpu-remap explain --help'",
+    ))?;
     Ok((node, None))
 }
 

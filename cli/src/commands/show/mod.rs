@@ -5,8 +5,8 @@ mod table;
 mod tree;
 
 use clap::Args;
-use gres_mapper::Environment;
 use gres_mapper::placement::Nearness;
+use gres_mapper::{Advice, Environment};
 use node_probe::{Probe, mps};
 use runtime::Comparison;
 use serde_json::json;
@@ -75,9 +75,10 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         );
     }
     notes.extend(daemon(&process.env));
+    let mut notes: Vec<Advice> = notes.into_iter().map(Advice::from).collect();
     let has_right_gpus = inventory.rows.iter().all(|row| row.state == State::Visible);
     if !has_right_gpus && process.slurm.is_some() {
-        notes.push(format!("remedy: {}", for_this_cluster(&inventory.remedy)));
+        notes.push(inventory.remedy.after("remedy: "));
     }
     let comparison = options
         .runtime
@@ -98,7 +99,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
                 "node": task.map(|_| machine::node_name()),
                 "task": task,
                 "gpus": inventory.rows,
-                "notes": notes,
+                "notes": Vec::from_iter(notes.iter().map(for_this_cluster)),
                 "runtime": comparison,
                 "cpus": here.cpus.own,
                 "near": nearness.as_ref().map(Nearness::is_near),
@@ -142,10 +143,12 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         let name = task.map_or("this process".to_owned(), |task| format!("task {task}"));
         page.line(
             Tone::Plain,
-            &for_this_cluster(&format!("{name} {nearness}")),
+            &format!("{name} {}", for_this_cluster(&nearness.description())),
         );
     }
-    notes.iter().for_each(|note| page.line(Tone::Plain, note));
+    notes
+        .iter()
+        .for_each(|note| page.line(Tone::Plain, for_this_cluster(note)));
     if options.topology {
         tree::draw(&mut page, &here.node, |pci| {
             let rows = inventory.rows.iter().filter(|row| row.pci == Some(pci));

@@ -3,7 +3,7 @@
 use gres_mapper::inference::{NodeView, Process};
 use gres_mapper::placement::Nearness;
 use gres_mapper::text::shortened;
-use gres_mapper::{Gpu, Node, PciAddress};
+use gres_mapper::{Advice, Gpu, Node, PciAddress};
 use serde::{Deserialize, Serialize};
 
 use super::tree;
@@ -29,7 +29,7 @@ pub struct Task {
     rank: u32,
     cells: [String; COLUMNS.len()],
     own: Vec<PciAddress>,
-    notes: Vec<String>,
+    notes: Vec<Advice>,
     /// Its GPUs in full, if they are wrong, and what its runtime says.
     detail: Page,
 }
@@ -41,7 +41,7 @@ impl Task {
         inventory: &Inventory,
         own: &[&Gpu],
         nearness: Option<Nearness>,
-        mut notes: Vec<String>,
+        mut notes: Vec<Advice>,
         detail: Page,
     ) -> Self {
         let is_own = |row: &&Row| own.iter().any(|gpu| Some(gpu.minor) == row.minor);
@@ -66,8 +66,7 @@ impl Task {
         let named_card = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"]
             .into_iter()
             .find_map(|name| process.env.get(name));
-        let remedy = nearness.as_ref().and_then(Nearness::remedy);
-        notes.extend(remedy.map(|remedy| format!("far from the GPU: {remedy}")));
+        notes.extend(nearness.as_ref().and_then(Nearness::note));
         let rank = crate::process::rank(process);
         Self {
             rank,

@@ -26,7 +26,7 @@ pub(crate) fn note(plan: &Plan, task: &Task) -> Option<String> {
         None if step.cpus.job.may_own_node => far.first()?,
         None => return None,
     };
-    let nearness = remedies.nearness(cpus, gpus)?;
+    let nearness = remedies.nearness(cpus, gpus)?.description().with_plugin;
     Some(match far.len() {
         1 => format!("one task {nearness}"),
         many => format!("{many} of a node's {count} tasks are far from their GPUs. One {nearness}"),

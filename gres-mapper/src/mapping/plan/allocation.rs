@@ -104,12 +104,8 @@ fn resolve(node: &Node, index: GresIndex) -> Result<AllocatedGpu<'_>, Error> {
         )));
     };
     if gres.is_instance() && gres.uuid.is_none() {
-        return Err(Error::new(
-            ErrorKind::Configuration,
-            format!(
-                "GPU {index} is a MIG instance whose UUID Slurm does not give; use AutoDetect=nvml"
-            ),
-        ));
+        let cause = format!("GPU {index} is a MIG instance whose UUID Slurm does not give");
+        return Err(Error::new(ErrorKind::Configuration, cause).with_remedy("use AutoDetect=nvml"));
     }
     let gpu = node.gpu_of(gres);
     let is_known_by_uuid_alone = gres.files.is_empty() && gres.uuid.is_some();
@@ -140,13 +136,11 @@ fn sole_vendor(node: &Node, gpus: &[AllocatedGpu]) -> Result<Option<Vendor>, Err
         );
     }
     match vendors.into_iter().find(|vendor| *vendor != first) {
-        Some(other) => Err(Error::new(
-            ErrorKind::Unsupported,
-            format!(
-                "Slurm numbers {first} and {other} GPUs in one list here; \
-                 ask for one type, on a node with ConstrainDevices=yes"
-            ),
-        )),
+        Some(other) => {
+            let cause = format!("Slurm numbers {first} and {other} GPUs in one list here");
+            Err(Error::new(ErrorKind::Unsupported, cause)
+                .with_remedy("ask for one type, on a node with ConstrainDevices=yes"))
+        }
         None => Ok(Some(first)),
     }
 }

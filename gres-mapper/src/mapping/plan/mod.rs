@@ -101,9 +101,10 @@ impl<'a> Plan<'a> {
             placement: None,
         };
         if plan.places() && indices.len() > MAX_GPUS {
-            let message =
-                format!("{mode} places at most {MAX_GPUS} GPUs on a node; use --gpu-remap=repair");
-            return Err(Error::new(ErrorKind::Unsupported, message));
+            let message = format!("{mode} places at most {MAX_GPUS} GPUs on a node");
+            return Err(
+                Error::new(ErrorKind::Unsupported, message).with_remedy("use --gpu-remap=repair")
+            );
         }
         Ok(plan)
     }

@@ -35,9 +35,8 @@ pub(crate) fn verify_denied(denied: &[DeviceFile], task: &Task) -> Result<(), Er
     let Some(file) = denied.iter().find(|file| task.open.contains(file)) else {
         return Ok(());
     };
-    let message = format!(
-        "after its binding was lifted, the task can open {file}, which is not its step's; \
-         use --gpu-remap=repair, and tell an administrator"
-    );
-    Err(Error::new(ErrorKind::ForeignGpu, message))
+    let message =
+        format!("after its binding was lifted, the task can open {file}, which is not its step's");
+    Err(Error::new(ErrorKind::ForeignGpu, message)
+        .with_remedy("use --gpu-remap=repair, and tell an administrator"))
 }

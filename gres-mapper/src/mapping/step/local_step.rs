@@ -196,10 +196,10 @@ impl LocalStep {
         }
         let mut plan = Plan::unplaced(node, &self.step, self.request)?;
         if plan.places() {
-            let cause =
-                "the tasks' CPUs could not be read, so nothing was placed; use --gpu-remap=repair";
+            let cause = "the tasks' CPUs could not be read, so nothing was placed";
             let placement = self.shared.as_ref().and_then(SharedResults::read_placement);
-            plan.placement = Some(placement.ok_or(Error::new(ErrorKind::Ambiguous, cause))?);
+            plan.placement =
+                Some(placement.ok_or(Error::ambiguous(cause, "use --gpu-remap=repair"))?);
         }
         Ok(plan)
     }

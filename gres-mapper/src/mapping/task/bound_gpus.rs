@@ -4,7 +4,7 @@ use crate::mapping::plan::{Meaning, Plan, shares_by_index};
 use crate::placement::GpuPosition;
 use crate::slurm::{Binding, positions_by_binding};
 use crate::text::listed;
-use crate::{Error, ErrorKind, GresIndex, GresSet, Selector, StepKind, Task};
+use crate::{Error, GresIndex, GresSet, Selector, StepKind, Task};
 
 pub(crate) fn bound_by_slurm(
     plan: &Plan,
@@ -136,10 +136,8 @@ fn closest(plan: &Plan, task: &Task) -> Vec<GpuPosition> {
 }
 
 fn ambiguous(cause: &str) -> Error {
-    Error::new(
-        ErrorKind::Ambiguous,
-        format!(
-            "cannot tell which GPUs Slurm bound to the task, since {cause}; use --gpu-bind=none with per-task"
-        ),
+    Error::ambiguous(
+        format!("cannot tell which GPUs Slurm bound to the task, since {cause}"),
+        "use --gpu-bind=none with per-task",
     )
 }

@@ -44,8 +44,9 @@ pub(crate) fn uuids_to_select_by(
     } else if slurm_names {
         return Err(Error::new(
             ErrorKind::Unsupported,
-            "the task mixes GPUs named by UUID with one that has none; ask for one type of GPU",
-        ));
+            "the task mixes GPUs named by UUID with one that has none",
+        )
+        .with_remedy("ask for one type of GPU"));
     } else {
         "the driver does not give each GPU a UUID of its own"
     };

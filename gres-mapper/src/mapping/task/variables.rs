@@ -4,7 +4,7 @@ use super::mapping::Mapping;
 use super::numbering::Numbering;
 use crate::mapping::plan::Plan;
 use crate::slurm::is_slurms;
-use crate::{Change, Environment, Error, ErrorKind, List, Ordinal, Selector, StepKind, Vendor};
+use crate::{Change, Environment, Error, List, Ordinal, Selector, StepKind, Vendor};
 
 /// Adds the variables to the mapping. Returns whether the runtime is then sure to list just the task's devices, in
 /// their order.
@@ -124,10 +124,9 @@ fn slurms_list_is_whole(plan: &Plan, env: &Environment, numbering: &Numbering) -
 
 fn pci_order(env: &Environment) -> Result<Change, Error> {
     if env.get("CUDA_DEVICE_ORDER").is_some() {
-        return Err(Error::new(
-            ErrorKind::Ambiguous,
-            "CUDA_DEVICE_ORDER is not PCI_BUS_ID and the GPUs differ in model, so their ordinals are unknown; \
-             unset it, or add the word uuid",
+        return Err(Error::ambiguous(
+            "CUDA_DEVICE_ORDER is not PCI_BUS_ID and the GPUs differ in model, so their ordinals are unknown",
+            "unset it, or add the option uuid",
         ));
     }
     Ok(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"))

@@ -17,6 +17,7 @@ fn local_step() -> MutexGuard<'static, Option<LocalStep>> {
 }
 
 fn internal_error() -> Error {
-    let message = "the plugin had an internal error; please report it, with this node's slurmd log";
+    let message = "the plugin had an internal error";
     Error::new(ErrorKind::Internal, message)
+        .with_remedy("please report it, with this node's slurmd log")
 }

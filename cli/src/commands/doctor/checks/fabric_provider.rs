@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use gres_mapper::text::printable;
 
 use super::{Check, Finding, Job, Symptom};
-use crate::commands::doctor::elf::Elf;
+use crate::elf::Elf;
 use crate::output::quoted;
 
 const NAME: &str = "fabric-provider";
@@ -35,7 +35,7 @@ pub const CHECK: Check = Check {
     symptoms: &[Symptom {
         text: "fi_getinfo() failed",
         cause: "libfabric has no provider that fits: the one asked for is absent, or lacks a library such as UCX",
-        remedy: "srun gpu-remap doctor -- PROGRAM  # names the missing library",
+        remedy: |_| "srun gpu-remap doctor -- PROGRAM  # names the missing library".into(),
     }],
 };
 

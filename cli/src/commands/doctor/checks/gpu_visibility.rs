@@ -3,24 +3,37 @@
 use gres_mapper::inference::NodeView;
 use gres_mapper::mapping::Record;
 use gres_mapper::slurm::Binding;
-use gres_mapper::{Mode, Selector, Vendor};
+use gres_mapper::{Advice, Interface, Mode, Selector, Vendor};
 
-use super::{Check, Finding, Job, symptom};
-use crate::inventory::{COUNT_FOR_HIP, Inventory, REPAIR, State};
+use super::{Check, Finding, Job, Remedy, symptom};
+use crate::inventory::{COUNT_FOR_HIP, Inventory, State};
 use crate::output::{cell, counted, listed};
 use crate::process::NO_PLUGIN;
 
 const NAME: &str = "gpu-visibility";
-/// It depends on the program, so both are given.
-const PLACE: &str = "srun --gpu-bind=none --gpu-remap=per-task ...  # if the program uses device 0; \
-    if it picks by local rank: srun --gpu-bind=none --gpu-remap=by-rank,local-rank ...";
-const BY_RANK: &str = "srun --gpu-bind=none --gpu-remap=by-rank,local-rank ...  # with as many GPUs as the program asks for; \
-    if it is to use device 0: srun --gpu-bind=none --gpu-remap=per-task ...";
+const REPAIR: Remedy = |via| via.srun("");
+const PLACE: Remedy = |via| place(via, "--gpu-bind=none");
+const BY_RANK: Remedy = |via| {
+    format!(
+        "{}  # with as many GPUs as the program asks for; if it is to use device 0: {}",
+        via.srun_with("--gpu-bind=none", "by-rank,local-rank"),
+        via.srun_with("--gpu-bind=none", "per-task")
+    )
+};
 const TOO_FEW: &str = "the program asked for a GPU beyond those that it sees";
-const FROM_ZERO: &str = "srun --gpu-bind=none --gpu-remap=per-task ...  # and give the program device 0, \
-    not a number from SLURM_JOB_GPUS or CUDA_VISIBLE_DEVICES";
+const FROM_ZERO: Remedy = |via| {
+    format!(
+        "{}  # and give the program device 0, not a number from SLURM_JOB_GPUS or CUDA_VISIBLE_DEVICES",
+        via.srun_with("--gpu-bind=none", "per-task")
+    )
+};
 const NONE: &str = "the program sees no GPU";
-const ASK_FOR_ONE: &str = "srun --gpus-per-node=1 --gpu-remap ...  # or more; and do not set *_VISIBLE_DEVICES in the job's scripts";
+const ASK_FOR_ONE: Remedy = |via| {
+    format!(
+        "{}  # or more; and do not set *_VISIBLE_DEVICES in the job's scripts",
+        via.srun_with("--gpus-per-node=1", "repair")
+    )
+};
 const SHUT_OFF: &str = "a task cannot open its peer's GPU, as when Slurm confines each to its own";
 
 pub const CHECK: Check = Check {
@@ -31,29 +44,37 @@ pub const CHECK: Check = Check {
         symptom(
             "Please use HIP_VISIBLE_DEVICES",
             "Ray refuses ROCR_VISIBLE_DEVICES without HIP_VISIBLE_DEVICES",
-            COUNT_FOR_HIP,
+            |_| COUNT_FOR_HIP.into(),
         ),
         symptom(
             "HIP_VISIBLE_DEVICES contains more devices",
             "HIP_VISIBLE_DEVICES counts only the GPUs that ROCR_VISIBLE_DEVICES leaves",
-            "unset HIP_VISIBLE_DEVICES",
+            |_| "unset HIP_VISIBLE_DEVICES".into(),
         ),
         // verl
         symptom(
             "Please don't set ROCR_VISIBLE_DEVICES",
             "the program refuses AMD's variable beside CUDA's, and Slurm sets both",
-            "srun --gpu-remap ...  # on an NVIDIA node; on any, unset ROCR_VISIBLE_DEVICES inside the step",
+            |via| {
+                via.srun("")
+                    + "  # on an NVIDIA node; on any, unset ROCR_VISIBLE_DEVICES inside the step"
+            },
         ),
         // vLLM and others that parse the list
         symptom(
             "int() with base 10: 'MIG-",
             "the program wants numbers in CUDA_VISIBLE_DEVICES, and Slurm names MIG instances by UUID",
-            "export CUDA_VISIBLE_DEVICES=0  # inside the step, with --gpus-per-task=1 and without by-rank or per-task",
+            |_| {
+                "export CUDA_VISIBLE_DEVICES=0  # inside the step, with --gpus-per-task=1 and without by-rank or per-task".into()
+            },
         ),
         symptom(
             "int() with base 10: 'GPU-",
             "the program wants numbers in CUDA_VISIBLE_DEVICES, and it has UUIDs",
-            "srun --gpu-remap ...  # without the word uuid; if they stay, the site has set Flags=env_uuid in gres.conf",
+            |via| {
+                via.srun("")
+                    + "  # without the word uuid; if they stay, the site has set Flags=env_uuid in gres.conf"
+            },
         ),
         // NCCL and RCCL
         symptom(
@@ -92,6 +113,15 @@ pub const CHECK: Check = Check {
     ],
 };
 
+/// The right mode depends on the program, so the remedy gives both. `unbound` is the flag that removes Slurm's binding.
+fn place(via: Interface, unbound: &str) -> String {
+    format!(
+        "{}  # if the program uses device 0; if it picks by local rank: {}",
+        via.srun_with(unbound, "per-task"),
+        via.srun_with(unbound, "by-rank,local-rank")
+    )
+}
+
 fn run(job: &Job) -> Vec<Finding> {
     let process = &job.process;
     let count = job.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
@@ -108,7 +138,7 @@ fn run(job: &Job) -> Vec<Finding> {
     let mut findings: Vec<_> = inventory
         .doubt
         .iter()
-        .map(|doubt| Finding::cannot_tell(NAME, doubt, REPAIR))
+        .map(|doubt| Finding::cannot_tell(NAME, doubt, Advice::new(REPAIR)))
         .collect();
     for (state, what) in [
         (State::Hidden, "allocated but hidden"),
@@ -125,7 +155,7 @@ fn run(job: &Job) -> Vec<Finding> {
             findings.push(Finding::new(
                 NAME,
                 format!("{what}: {}", names.join(", ")),
-                &inventory.remedy,
+                inventory.remedy.clone(),
             ));
         }
     }
@@ -171,11 +201,12 @@ fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) 
     } else {
         return None;
     };
-    let remedy = if binding == Binding::Shared {
-        PLACE.replace("--gpu-bind=none", "--tres-bind=gres/shard:none")
+    let unbound = if binding == Binding::Shared {
+        "--tres-bind=gres/shard:none"
     } else {
-        PLACE.to_owned()
+        "--gpu-bind=none"
     };
+    let remedy = Advice::new(|via| place(via, unbound));
     Some(Finding::new(NAME, evidence, remedy))
 }
 

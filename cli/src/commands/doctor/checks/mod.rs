@@ -5,9 +5,11 @@ mod gpu_visibility;
 mod mpi_launch;
 mod mpi_malloc;
 mod mps;
-mod network_card;
+mod nic;
 mod processes;
 mod sharp_daemon;
+
+use gres_mapper::Interface;
 
 use super::job::Job;
 use crate::output::finding::Finding;
@@ -16,7 +18,7 @@ pub const ALL: &[Check] = &[
     gpu_visibility::CHECK,
     processes::CHECK,
     mps::CHECK,
-    network_card::CHECK,
+    nic::CHECK,
     mpi_malloc::CHECK,
     mpi_launch::CHECK,
     sharp_daemon::CHECK,
@@ -35,10 +37,13 @@ pub struct Check {
 pub struct Symptom {
     pub text: &'static str,
     pub cause: &'static str,
-    pub remedy: &'static str,
+    pub remedy: Remedy,
 }
 
-const fn symptom(text: &'static str, cause: &'static str, remedy: &'static str) -> Symptom {
+/// Writes a remedy for a cluster with or without the plugin.
+type Remedy = fn(Interface) -> String;
+
+const fn symptom(text: &'static str, cause: &'static str, remedy: Remedy) -> Symptom {
     Symptom {
         text,
         cause,

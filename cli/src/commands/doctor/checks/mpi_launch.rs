@@ -23,12 +23,12 @@ pub const CHECK: Check = Check {
         Symptom {
             text: "PMI2_Init failed",
             cause: "the library speaks PMI-2, which the step did not offer",
-            remedy: "srun --mpi=pmi2 ...",
+            remedy: |_| "srun --mpi=pmi2 ...".into(),
         },
         Symptom {
             text: "appears to have been direct launched using \"srun\"",
             cause: "Open MPI found no PMI that it speaks",
-            remedy: ASK,
+            remedy: |_| ASK.into(),
         },
     ],
 };

@@ -16,7 +16,7 @@ pub const CHECK: Check = Check {
     symptoms: &[Symptom {
         text: "Error in initializing MVAPICH2 ptmalloc library",
         cause: "MVAPICH replaces malloc but was loaded after the C library, and so runs without its registration cache",
-        remedy: "srun gpu-remap doctor -- PROGRAM  # prints the exact LD_PRELOAD",
+        remedy: |_| "srun gpu-remap doctor -- PROGRAM  # prints the exact LD_PRELOAD".into(),
     }],
 };
 

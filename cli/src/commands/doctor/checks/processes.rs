@@ -2,18 +2,28 @@
 
 use std::net::IpAddr;
 
-use super::{Check, Finding, Job, symptom};
+use gres_mapper::{Advice, Selector};
+
+use super::{Check, Finding, Job, Remedy, symptom};
 use crate::output::counted;
 use crate::process::origin;
 use crate::rendezvous::meet;
 
 const NAME: &str = "processes";
 const NO_RANK: &str = "the program expects a launcher's variables, and nothing has set them";
-const TORCH: &str =
-    "srun --gpu-remap=by-rank,torch ...  # and do not set RANK in the job's scripts";
+const TORCH: Remedy = |via| {
+    format!(
+        "{}  # and do not set RANK in the job's scripts",
+        via.srun("by-rank,torch")
+    )
+};
 const LOOPBACK: &str = "MASTER_ADDR is a loopback address, so each node looks for rank 0 on itself";
-const ADDRESS: &str =
-    "srun --gpu-remap=by-rank,torch ...  # and do not set MASTER_ADDR in the job's scripts";
+const ADDRESS: Remedy = |via| {
+    format!(
+        "{}  # and do not set MASTER_ADDR in the job's scripts",
+        via.srun("by-rank,torch")
+    )
+};
 /// What a Python program that expects to be one of several processes has in its text.
 const DISTRIBUTED: [&str; 4] = [
     "init_process_group",
@@ -132,10 +142,13 @@ fn in_each_task(job: &Job, launcher: &str, tasks: usize) -> Option<Finding> {
         counted(tasks * workers, "worker"),
         counted(on_node, "GPU")
     );
-    let remedy = format!(
-        "give the job --ntasks-per-node=1 --gpus-per-node={on_node}, and no --ntasks or --gpus-per-task; \
-         or drop {launcher}, and use: srun --gpu-remap=by-rank,torch ..."
-    );
+    let remedy = Advice::new(|via| {
+        format!(
+            "give the job --ntasks-per-node=1 --gpus-per-node={on_node}, and no --ntasks or --gpus-per-task; \
+ or drop {launcher}, and use: {}",
+            via.srun("by-rank,torch")
+        )
+    });
     Some(Finding::new(NAME, evidence, remedy))
 }
 
@@ -145,8 +158,8 @@ fn without_srun(job: &Job) -> Option<Finding> {
     job.program.as_ref()?;
     let is_for_torch = job.number("WORLD_SIZE").is_some_and(|size| size > 1)
         || DISTRIBUTED.iter().any(|call| job.script.contains(call));
-    let remedy = if job.mpi().is_some() {
-        "srun --gpu-remap=per-task ..."
+    let remedy: Remedy = if job.mpi().is_some() {
+        |via| via.srun("per-task")
     } else if is_for_torch && !job.script.contains("spawn(") {
         TORCH
     } else {
@@ -155,7 +168,7 @@ fn without_srun(job: &Job) -> Option<Finding> {
     let evidence = format!(
         "the job has {tasks} tasks, but this is its batch script, which starts a distributed program only once"
     );
-    Some(Finding::new(NAME, evidence, remedy))
+    Some(Finding::new(NAME, evidence, Advice::new(remedy)))
 }
 
 fn same_rank(job: &Job) -> Option<Finding> {
@@ -172,7 +185,7 @@ fn same_rank(job: &Job) -> Option<Finding> {
     let is_one_of_several = job.number("WORLD_SIZE") != Some(1);
     let evidence = format!("several tasks have RANK={rank}");
     (is_one_of_several && (is_repeated || is_repeated_elsewhere))
-        .then(|| Finding::new(NAME, evidence, TORCH))
+        .then(|| Finding::new(NAME, evidence, Advice::new(TORCH)))
 }
 
 fn loopback(job: &Job, tasks: usize) -> Option<Finding> {
@@ -183,7 +196,7 @@ fn loopback(job: &Job, tasks: usize) -> Option<Finding> {
             .parse()
             .is_ok_and(|address: IpAddr| address.is_loopback());
     let spans_nodes = job.nodes() > 1 && job.number("WORLD_SIZE").is_none_or(|size| size > tasks);
-    (is_loopback && spans_nodes).then(|| Finding::new(NAME, LOOPBACK, ADDRESS))
+    (is_loopback && spans_nodes).then(|| Finding::new(NAME, LOOPBACK, Advice::new(ADDRESS)))
 }
 
 /// A script that has run before doctor, or that the task is about to run, gives every task the same device.
@@ -215,34 +228,36 @@ fn one_device(job: &Job, tasks: usize) -> Option<Finding> {
     Some(Finding::new(
         NAME,
         evidence,
-        format!("srun --gpu-remap=per-task ...  # and do not set {name} in the job's scripts"),
+        Advice::new(|via| {
+            format!(
+                "{}  # and do not set {name} in the job's scripts",
+                via.srun("per-task")
+            )
+        }),
     ))
 }
 
 /// The variable that a shell or Python script sets to one number, whatever happens, and never again.
 fn constant_in(script: &str) -> Option<&'static str> {
-    [
-        "CUDA_VISIBLE_DEVICES",
-        "HIP_VISIBLE_DEVICES",
-        "ROCR_VISIBLE_DEVICES",
-    ]
-    .into_iter()
-    .find(|name| {
-        let assignment = format!("{name}=");
-        let bare = |line: &str| line.replace(['"', '\'', ']'], "").replace(" = ", "=");
-        let mut lines = script
-            .lines()
-            .map(bare)
-            .filter(|line| line.contains(&assignment) && !line.starts_with('#'));
-        let (Some(line), None) = (lines.next(), lines.next()) else {
-            return false;
-        };
-        let value = line
-            .trim_start_matches("export ")
-            .trim_start_matches("os.environ[")
-            .strip_prefix(&assignment);
-        value
-            .and_then(|value| value.split([' ', ';']).next())
-            .is_some_and(|value| value.parse::<u8>().is_ok())
-    })
+    [Selector::Cuda, Selector::Hip, Selector::Rocr]
+        .map(Selector::name)
+        .into_iter()
+        .find(|name| {
+            let assignment = format!("{name}=");
+            let bare = |line: &str| line.replace(['"', '\'', ']'], "").replace(" = ", "=");
+            let mut lines = script
+                .lines()
+                .map(bare)
+                .filter(|line| line.contains(&assignment) && !line.starts_with('#'));
+            let (Some(line), None) = (lines.next(), lines.next()) else {
+                return false;
+            };
+            let value = line
+                .trim_start_matches("export ")
+                .trim_start_matches("os.environ[")
+                .strip_prefix(&assignment);
+            value
+                .and_then(|value| value.split([' ', ';']).next())
+                .is_some_and(|value| value.parse::<u8>().is_ok())
+        })
 }

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Check, Finding, Job, Symptom};
-use crate::commands::doctor::elf::{Elf, beginning};
+use crate::elf::{Elf, beginning};
 use crate::output::quoted;
 
 const NAME: &str = "sharp-daemon";
@@ -31,7 +31,10 @@ pub const CHECK: Check = Check {
     symptoms: &[Symptom {
         text: "Cannot connect to SHArPD",
         cause: "the SHARP library looks for another daemon than the one that runs",
-        remedy: "export HPCX_SHARP_DIR=/opt/mellanox/sharp  # the system's SHARP, whose sharpd runs",
+        remedy: |_| {
+            "export HPCX_SHARP_DIR=/opt/mellanox/sharp  # the system's SHARP, whose sharpd runs"
+                .into()
+        },
     }],
 };
 

@@ -3,7 +3,7 @@
 use gres_mapper::Port;
 use gres_mapper::text::printable;
 
-use super::{Check, Finding, Job, Symptom, symptom};
+use super::{Check, Finding, Job, Remedy, Symptom, symptom};
 use crate::output::{listed, quoted};
 
 const NAME: &str = "network-card";
@@ -12,7 +12,12 @@ const NO_MULTICAST: &str = "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0";
 const MULTICAST_NODES: usize = 8;
 
 const PORT_IN_USE: &str = "another process on the node has the port, as when two runs use one MASTER_PORT, or each task starts a launcher";
-const OWN_PORT: &str = "srun --gpu-remap=torch ...  # gives each step its own; do not set MASTER_PORT in the job's scripts";
+const OWN_PORT: Remedy = |via| {
+    format!(
+        "{}  # gives each step its own; do not set MASTER_PORT in the job's scripts",
+        via.srun("torch")
+    )
+};
 
 pub const CHECK: Check = Check {
     name: NAME,
@@ -21,7 +26,9 @@ pub const CHECK: Check = Check {
         Symptom {
             text: "does not have an IP address",
             cause: "the card in MV2_IBA_HCA has no IPv4 address, which MVAPICH's multicast needs",
-            remedy: "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0  # or name a card that has an address",
+            remedy: |_| {
+                "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0  # or name a card that has an address".into()
+            },
         },
         symptom("EADDRINUSE", PORT_IN_USE, OWN_PORT),
         symptom("errno: 98 - Address already in use", PORT_IN_USE, OWN_PORT),

@@ -6,7 +6,7 @@ use std::process::Command;
 use gres_mapper::Environment;
 
 use super::Elf;
-use crate::process::ask::output_of;
+use crate::subprocess::output_of;
 
 /// Never the one that the program names, which would be the program's own code.
 const SYSTEM_LOADER: &str = if cfg!(target_arch = "aarch64") {
