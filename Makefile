@@ -1,8 +1,8 @@
 PREFIX ?= /usr/local
 LIBDIR ?= $(PREFIX)/lib
-# The lab's Slurm releases, and how many subsets of GPUs its sweeps step over.
-RELEASE ?= 24.11
-SECOND_RELEASE ?= 26.05
+# The Slurm release that the tests use: 24.11 or 26.05.
+SLURM ?= 24.11
+# The sweeps try every Nth subset of a node's GPUs.
 EVERY ?= 37
 # A configured source tree has the headers too.
 ifdef SLURM_SOURCE
@@ -21,9 +21,9 @@ BUILT = $(or $(CARGO_TARGET_DIR),target)/release
 PLUGIN = $(LIBDIR)/slurm/gpu_remap.so
 SHARE = $(DESTDIR)$(PREFIX)/share
 PYTHON = target/venv/bin/python
-PYTEST = $(PYTHON) -m pytest --every=$(EVERY)
+PYTEST = $(PYTHON) -m pytest --every=$(EVERY) --slurm=$(SLURM)
 
-.PHONY: build install uninstall dist deb rpm wheel deps demo test test-long test-second test-all test-big test-gpu recipes mutants lint bench differential fuzz
+.PHONY: build install uninstall dist deb rpm wheel deps demo test test-ci test-all test-big test-gpu recipes mutants lint bench differential fuzz
 
 # Built together, the plugin would get the command's features of the library, and their crates.
 build:
@@ -66,28 +66,27 @@ deps:
 demo: deps
 	@PYTHONPATH=tests/lab $(PYTHON) tests/demo.py
 
+# One test or more of each rule, and the main test of each feature.
 test: deps
 	cargo test --locked
-	$(PYTEST) --slurm=$(RELEASE) -m 'not slow and not long'
+	$(PYTEST) -m 'not slow and not thorough'
 
-test-long: deps
+# What CI runs after `make test`: the part of `make test-all` that needs no further program.
+test-ci: deps
 	cargo test --locked --test allocations -- --ignored every_order without_constraint
-	$(PYTEST) --slurm=$(RELEASE) -m 'long and not slow'
-
-test-second: deps
-	$(PYTEST) --slurm=$(SECOND_RELEASE) -m 'not slow and not any_release'
+	$(PYTEST) -m 'thorough and not slow'
+	$(PYTEST) --slurm=26.05 -m 'not slow and not any_release'
 
 test-all: deps
 	cargo test --locked -- --include-ignored --skip with_every_number_of_tasks
 	tools/deps lintian
 	tools/msrv
 	tools/cross
-	$(PYTEST) --profile=release --slurm=$(RELEASE)
-	$(PYTEST) --profile=release --slurm=$(SECOND_RELEASE) -m 'not any_release'
+	$(PYTEST) --profile=release
 
 test-big:
 	@tools/deps cpio qemu-system-x86
-	$(PYTEST) --profile=release --slurm=$(RELEASE) tests/big $(if $(SAMPLE),-m sample)
+	$(PYTEST) --profile=release tests/big $(if $(SAMPLE),-m sample)
 
 test-gpu:
 	cargo build --release --locked -p gpu-remap
@@ -95,7 +94,7 @@ test-gpu:
 	python3 tests/gpu/mps.py $(BUILT)/gpu-remap
 
 recipes: deps
-	$(PYTEST) --profile=release --slurm=$(RELEASE) tests/recipes
+	$(PYTEST) --profile=release tests/recipes
 
 # The sweeps over every subset are left out, since they would run for each mutant.
 SHARD ?= 0/7

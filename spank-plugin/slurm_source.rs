@@ -4,7 +4,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-/// From the folder of either crate.
+/// From the directory of either crate.
 const DECLARATIONS: &str = "../spank-plugin/src/ffi/private.c";
 
 pub fn tree() -> Option<PathBuf> {

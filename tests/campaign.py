@@ -1,6 +1,6 @@
 """`make differential`: random jobs on every lab node, judged against stock Slurm.
 
-usage: campaign.py [JOBS [SEED [FOLDER]]]. JOBS are tried in each setting, and FOLDER keeps the lab's output.
+usage: campaign.py [JOBS [SEED [DIRECTORY]]]. JOBS are tried in each setting, and DIRECTORY keeps the lab's output.
 """
 
 import itertools
@@ -52,12 +52,14 @@ def settings():
     yield "24.11", "--node=crossed8 --cgroup=v1 --constrain=no"
 
 
-def main(jobs="56", seed="1", folder=None):
+def main(jobs="56", seed="1", directory=None):
     builds, totals = {release: Build(release) for release in ("24.11", "26.05")}, defaultdict(Counter)
     for number, (release, words) in enumerate(settings(), start=1000 * int(seed)):
         build = builds[release]
         words = f"{number} --jobs={jobs} --slurm={release} {words}"
-        more = [f"--plugin={build.plugin}", f"--command={build.command}"] + [f"--log={folder}/{number}"] * bool(folder)
+        more = [f"--plugin={build.plugin}", f"--command={build.command}"] + [f"--log={directory}/{number}"] * bool(
+            directory
+        )
         run = subprocess.run(
             [LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False
         )

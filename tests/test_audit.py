@@ -43,7 +43,7 @@ def test_without_constrain_devices_it_finds_tasks_on_another_jobs_gpus(lab):
     assert [line.split(" uid=2000 ")[1] for line in logged(cluster)] == ["gpus=4,5 lost=4,5"]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_an_audited_step_has_the_environment_of_stock_slurm(lab):
     def environments(cluster):
         cluster.leave_free(HELD)
@@ -62,7 +62,9 @@ def test_a_step_that_was_not_mapped_is_logged_once_with_the_users_text_on_one_li
     forged = "SLURM_GPU_REMAP=$'%s%n\\ngpu-remap: audit job=1'"
     cluster.run(f"srun -Q -n2 --gpus=2 --export=ALL,{forged} true")
     (line,) = logged(cluster)
-    assert line.startswith("gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown mode or option '%s%n\\ngpu-remap: audit")
+    assert line.startswith(
+        "gpu-remap: unmapped job=1 step=0 uid=2000 gpus=0,1: unknown mode or option '%s%n\\ngpu-remap: audit"
+    )
 
     cluster.run("for file in /proc/driver/nvidia/gpus/*/information; do : >$file; done", root=True)
     for flag, code, warnings in [

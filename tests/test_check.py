@@ -53,7 +53,7 @@ def test_wrong_cores_a_missing_device_and_an_unconstrained_node(lab):
     assert names(report) == ["gres-cores", "missing-device", "unconstrained", "unmanaged-device"]
     cores = [finding["evidence"] for finding in report["findings"] if finding["check"] == "gres-cores"]
     assert ["only part of the socket" in evidence for evidence in cores] == [False] * 4 + [True] * 3
-    assert cores[0] == "/tmp/wrong:1: /dev/nvidia0 has Cores=0-23, but hangs off cores 24-47"
+    assert cores[0] == "/tmp/wrong:1: /dev/nvidia0 has Cores=0-23, but is attached to cores 24-47"
     assert report["gres_conf"][0] == "Name=gpu File=/dev/nvidia0 Cores=24-47"
 
 

@@ -39,7 +39,7 @@ def lines(cluster, script):
 
 
 @pytest.mark.any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_it_has_the_mapping_and_whatever_a_script_or_a_launcher_has_set_since(contained):
     narrow = "IFS=, read -a all <<<$CUDA_VISIBLE_DEVICES; CUDA_VISIBLE_DEVICES=${all[SLURM_LOCALID]}"
     for way in WAYS:
@@ -89,7 +89,7 @@ def test_a_lifted_task_keeps_its_gpu_beside_a_typed_file_and_a_script_can_still_
 
 
 @pytest.mark.any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_mps_in_a_container_works_or_names_the_binds_that_make_it_work(lab, apptainer):
     cluster = lab(programs=True, bind=apptainer, vendors=True)
     cluster.run("cp /usr/local/bin/gpu-remap /opt/lib", root=True)

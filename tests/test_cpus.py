@@ -37,7 +37,7 @@ def test_tasks_move_to_their_gpus_unless_the_user_listed_their_cpus(lab, way):
         assert [report[name] for name in BINDING.split()] == ["quiet,mask_cpu:0x2,0x1", "mask_cpu:", "0x2,0x1"]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_never_a_cpu_of_another_job_or_step(lab):
     """The lab has no ConstrainCores, so nothing else would stop it. Slurm's cores 0 and 2 are CPU 0."""
     cluster = lab("crossed8", changes={"cores_per_socket": 2})
@@ -54,7 +54,7 @@ def test_never_a_cpu_of_another_job_or_step(lab):
         assert result.err.count("for far tasks: Slurm gave the step no core near the GPU") == 2
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.any_release
 def test_where_the_steps_cpus_are_unknown_they_stay(lab):
     cluster = lab("crossed8", plugin="private=off", changes=TRUE_TO_SIZE, slurm_conf=["TaskPlugin=task/cgroup"])
@@ -86,7 +86,7 @@ def test_memory_show_and_later_steps_follow(lab):
     assert refused.code != 0 and "use by-rank,cpus or per-task,cpus" in refused.err
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.any_release
 def test_exec_moves_the_workers_of_mpirun_within_its_cpus(lab):
     cluster = lab("crossed8", changes=TRUE_TO_SIZE, programs=True)

@@ -25,6 +25,7 @@ def repaired_lines(cluster):
     return [re.sub(r" job=.* uid=2000", "", line) for line in logged(cluster)]
 
 
+@pytest.mark.rule(4)
 def test_a_step_that_slurm_gets_right_has_the_environment_of_a_cluster_without_the_plugin(lab):
     def environments(plugin, flag=""):
         cluster = lab(plugin=plugin)
@@ -95,6 +96,7 @@ def test_shards_without_a_binding(lab, constrain):
         assert cluster.uses(cluster.srun(f"-n2 --gres=shard:4 {binding}")) == [[1, 2]] * 2, binding
 
 
+@pytest.mark.rule(2)
 def test_sharing_without_constrain_devices_and_the_commands_in_a_repaired_task(lab):
     cluster = lab(plugin="default=repair", constrain="no")
     cluster.leave_free(HELD)
@@ -133,7 +135,7 @@ def test_the_commands_in_the_reported_job(lab):
 
 
 @pytest.mark.any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_where_slurm_confines_only_the_job(as_root, build, tmp_path):
     settings = "auto_base_path: true, base_path: /var/jobs, dirs: /dev/shm, clone_ns_flags: [CLONE_NEWUSER], disable_bpf_token: true"
     (tmp_path / "yaml").write_text(f"defaults: {{{settings}}}")
@@ -176,6 +178,7 @@ def test_scripts_that_depend_on_slurms_values(lab):
     assert cluster.uses(cluster.srun("-n1 --gpus=2 gpu-remap exec --")) == [[1, 2]]
 
 
+@pytest.mark.rule(9)
 @pytest.mark.parametrize(("login", "node", "sees"), [("off", "auto,cpus", HELD), ("repair", "audit,strict", [2, 3, 7])])
 def test_a_nodes_own_line_decides_and_a_wrong_value_is_logged(lab, login, node, sees):
     cluster = lab(plugin=f"default={login}")

@@ -26,7 +26,7 @@ def assert_right(cluster, held, mode, result):
 
 
 @pytest.mark.parametrize("node", ["amd8", slow("mi300"), slow("intel6"), slow("mig6"), slow("typed4")])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_every_subset_in_every_mode(lab, subsets, node):
     cluster = lab(node)
     for held in subsets(len(cluster.node["slurm_minors"])):
@@ -124,7 +124,7 @@ def detected(node, uuids=False):
         yield f"model|48|(null)|{links}|{path}{gpu['minor']}|{gpu['uuid'] if uuids else '(null)'}|{vendor}_gpu_env"
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @BOTH_SOURCES
 @pytest.mark.parametrize(
     ("name", "method"),
@@ -159,7 +159,7 @@ def test_gpus_that_slurm_names_by_uuid_stay_so(lab, build):
         assert result.reports[0]["CUDA_VISIBLE_DEVICES"].startswith("GPU-")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @BOTH_SOURCES
 @pytest.mark.parametrize(
     ("gres", "minors"), [("gpu:a100:2,gpu:t4:2", [1, 3, 0, 2]), slow("gpu:t4:2,gpu:a100:2", [0, 2, 1, 3])]

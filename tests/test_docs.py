@@ -1,4 +1,4 @@
-"""Every link in the manual leads somewhere."""
+"""The manual's links, examples and rules."""
 
 import re
 
@@ -13,9 +13,9 @@ def anchors(page):
     }
 
 
-def dead_links(folder):
+def dead_links(directory):
     dead = []
-    for page in [*folder.glob("*.md"), *folder.glob("docs/*.md"), folder / "tests/lab/README.md"]:
+    for page in [*directory.glob("*.md"), *directory.glob("docs/*.md"), directory / "tests/lab/README.md"]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             if not target.exists() or (anchor and anchor not in anchors(target)):
@@ -33,3 +33,28 @@ def test_no_recipe_repeats_gpus_per_task_on_srun():
     first_example = (PROJECT / "README.md").read_text().split("```")[1]
     steps = re.findall(r"^ *srun .*", (PROJECT / "docs/recipes.md").read_text() + first_example, re.MULTILINE)
     assert len(steps) > 10 and not [step for step in steps if "--gpus-per-task" in step]
+
+
+def examples(page):
+    """Each command that the page shows after a prompt, with its output."""
+    blocks = re.findall(r"```console\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+    return [tuple(example.split("\n", 1)) for block in blocks for example in f"\n{block}".split("\n$ ")[1:]]
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/command.md"])
+def test_the_examples_print_what_the_page_shows(lab, page):
+    cluster = lab(vendors=True)
+    cluster.leave_free([1, 2, 3, 7])
+    assert examples(page)
+    for command, shown in examples(page):
+        assert cluster.run(f"({command}) 2>&1", check=False).out.strip() == shown.strip(), command
+
+
+@pytest.mark.any_release
+def test_make_test_has_a_test_of_each_rule():
+    rules = (PROJECT / "docs/architecture.md").read_text().split("## Rules")[1].split("\n## ")[0]
+    tests = "".join(path.read_text() for path in PROJECT.glob("tests/test_*.py"))
+    marks = re.findall(r"^@pytest.mark.rule\((\d+)\)(.*?)^def ", tests, re.MULTILINE | re.DOTALL)
+    tested = {number for number, others in marks if not re.search(r"@pytest.mark.(slow|thorough)", others)}
+    assert tested == set(re.findall(r"^(\d+)\. ", rules, re.MULTILINE)) and len(tested) == 10

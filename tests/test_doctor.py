@@ -35,15 +35,15 @@ def assert_cured(cluster, setup, flags, program, check, evidence):
     return found
 
 
-def library(folder, name, source, *flags):
+def library(directory, name, source, *flags):
     return compile_c(
-        source, folder / name, "-w", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-Wl,--no-as-needed", *flags
+        source, directory / name, "-w", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-Wl,--no-as-needed", *flags
     )
 
 
 @pytest.fixture
-def folder(as_root, tmp_path_factory):
-    """A folder that the lab can show under its own name, and its user can read."""
+def directory(as_root, tmp_path_factory):
+    """A directory that the lab can show under its own name, and its user can read."""
     path = CACHE / "scratch" / tmp_path_factory.mktemp("files").name
     subprocess.run(["rm", "-rf", path.parent], check=True)
     path.mkdir(parents=True)
@@ -89,36 +89,36 @@ def test_the_report_of_a_card_without_an_address_on_ten_nodes(lab):
     assert_cured(cluster, "export NCCL_IB_HCA==mlx5_0,mlx5_9", step, "", "network-card", "does not have")
 
 
-def test_the_report_of_mpi4py_on_mvapich(lab, folder):
-    pmi = library(folder, "libpmi2.so.0", "int PMI2_Init() { return 0; }")
+def test_the_report_of_mpi4py_on_mvapich(lab, directory):
+    pmi = library(directory, "libpmi2.so.0", "int PMI2_Init() { return 0; }")
     malloc = "void *__libc_malloc(unsigned long); void *malloc(unsigned long size) { return __libc_malloc(size); }"
-    mpi = library(folder, "libmpi.so.12", MPI + malloc, pmi, "-Wl,-rpath,$ORIGIN")
-    library(folder / "mpi4py", "MPI.cpython-313-x86_64-linux-gnu.so", "", mpi, "-Wl,-rpath,$ORIGIN/..")
-    compile_c(MAIN, folder / "solver", mpi, f"-Wl,-rpath,{folder}")
-    (folder / "solver.py").write_text("from mpi4py import MPI\n")
-    cluster = lab(programs=True, bind=folder)
-    python = f"python3 {folder}/solver.py"
+    mpi = library(directory, "libmpi.so.12", MPI + malloc, pmi, "-Wl,-rpath,$ORIGIN")
+    library(directory / "mpi4py", "MPI.cpython-313-x86_64-linux-gnu.so", "", mpi, "-Wl,-rpath,$ORIGIN/..")
+    compile_c(MAIN, directory / "solver", mpi, f"-Wl,-rpath,{directory}")
+    (directory / "solver.py").write_text("from mpi4py import MPI\n")
+    cluster = lab(programs=True, bind=directory)
+    python = f"python3 {directory}/solver.py"
     found = assert_cured(cluster, "", "-n2 --mpi=pmi2", python, "mpi-malloc", "loaded after libc.so.6")
     assert found[0]["remedy"] == f"export LD_PRELOAD={mpi}"
     assert_cured(
-        cluster, "", "-n2", f"{folder}/solver", "mpi-launch", "links libpmi2, but the step runs with --mpi=none"
+        cluster, "", "-n2", f"{directory}/solver", "mpi-launch", "links libpmi2, but the step runs with --mpi=none"
     )
-    assert [finding["check"] for finding in findings(cluster, "", "-n2 --mpi=pmix", f"{folder}/solver")] == [
+    assert [finding["check"] for finding in findings(cluster, "", "-n2 --mpi=pmix", f"{directory}/solver")] == [
         "mpi-launch"
     ]
 
 
-def test_the_report_of_two_sharps(lab, folder):
+def test_the_report_of_two_sharps(lab, directory):
     for home, name in {"hpcx": "sharpd_hpcx_2.5.0", "system": "sharpd_2.4.5", "new": "sharpd_open"}.items():
-        library(folder / home / "lib", "libsharp.so", f'const char *name = "{name}";')
+        library(directory / home / "lib", "libsharp.so", f'const char *name = "{name}";')
     daemon = """#include <sys/socket.h>\n#include <sys/un.h>\n#include <unistd.h>
         int main(void) { struct sockaddr_un at = {AF_UNIX, "\\0sharpd_2.4.5"}; int s = socket(AF_UNIX, SOCK_STREAM, 0);
             return bind(s, (void *)&at, sizeof at) || listen(s, 1) || daemon(0, 0) || pause(); }"""
-    compile_c(daemon, folder / "system/bin/sharpd")
-    cluster = lab(bind=folder)
-    asked = f"export HCOLL_ENABLE_SHARP=3 HPCX_SHARP_DIR={folder}"
+    compile_c(daemon, directory / "system/bin/sharpd")
+    cluster = lab(bind=directory)
+    asked = f"export HCOLL_ENABLE_SHARP=3 HPCX_SHARP_DIR={directory}"
     assert_cured(cluster, f"{asked}/hpcx", "-n2", "true", "sharp-daemon", "none listens")
-    cluster.run(f"{folder}/system/bin/sharpd", root=True)
+    cluster.run(f"{directory}/system/bin/sharpd", root=True)
     found = assert_cured(
         cluster,
         f"{asked}/hpcx",
@@ -127,7 +127,7 @@ def test_the_report_of_two_sharps(lab, folder):
         "sharp-daemon",
         "sharpd_hpcx_2.5.0, but the one that listens is sharpd_2.4.5",
     )
-    assert found[0]["remedy"] == f"export HPCX_SHARP_DIR={folder}/system"
+    assert found[0]["remedy"] == f"export HPCX_SHARP_DIR={directory}/system"
     assert findings(cluster, f"{asked}/new", "-n2", "true") == []
     assert not findings(cluster, f"{asked}/absent", "-n2", "true")[0]["certain"]
 
@@ -166,14 +166,14 @@ def test_the_report_of_intel_mpi_without_ucx(lab, build, intel_mpi):
 
 
 @pytest.mark.slow
-def test_no_false_alarm_on_debians_mpich_open_mpi_and_mpi4py(lab, build, folder):
+def test_no_false_alarm_on_debians_mpich_open_mpi_and_mpi4py(lab, build, directory):
     real = prepare_with_programs(build.release) / LIBRARIES
     for name, soname in {"mpich": "libmpich.so.12", "openmpi": "libmpi.so.40"}.items():
-        compile_c(MAIN, folder / name, library(folder / "link", soname, MPI))
+        compile_c(MAIN, directory / name, library(directory / "link", soname, MPI))
         assert (real / soname).exists()
-    cluster = lab(programs=True, bind=folder)
+    cluster = lab(programs=True, bind=directory)
     python = "python3 -c 'from mpi4py import MPI'"
-    for kind, program in [("pmi2", f"{folder}/mpich"), ("pmix", f"{folder}/openmpi"), ("pmix", python)]:
+    for kind, program in [("pmi2", f"{directory}/mpich"), ("pmix", f"{directory}/openmpi"), ("pmix", python)]:
         assert findings(cluster, "", f"-n2 --mpi={kind}", program) == []
         assert findings(cluster, "", "-n1", program) == []
         cluster.run(f"timeout 60 srun -n2 --mpi={kind} {program}")

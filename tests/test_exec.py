@@ -13,7 +13,7 @@ OURS = "GPU_REMAP_DEVICE GPU_REMAP_PCI_IDS GPU_REMAP_UUIDS LOCAL_RANK UCX_NET_DE
     [slow("misordered8", "yes"), slow("mig6", "yes"), ("crossed8", "no")]
     + [slow(node, "yes") for node in ("reversed8", "display5", "crossed8", "shards8", "amd8", "intel6", "typed4")],
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_it_matches_the_plugin_in_every_mode(lab, subsets, node, constrain):
     cluster = lab(node, constrain=constrain)
     for held in subsets(len(cluster.node["slurm_minors"])):
@@ -97,7 +97,7 @@ def spy_on_slurms_commands(cluster):
     return lambda: cluster.run("touch asked; cat asked; rm asked").out.split()
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_one_task_asks_slurm_for_the_gpus_that_its_variables_do_not_tell(lab):
     cluster = lab("crossed8", plugin=None, constrain="no")
     asked = spy_on_slurms_commands(cluster)
@@ -120,7 +120,7 @@ def test_one_task_asks_slurm_for_the_gpus_that_its_variables_do_not_tell(lab):
     assert cluster.srun(f"{sharing} gpu-remap exec --remap strict --", check=False).reports == []
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.any_release
 @pytest.mark.parametrize("constrain", ["yes", "no"])
 def test_a_list_that_names_a_gpu_beyond_the_tasks_is_an_error(lab, constrain):

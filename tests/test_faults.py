@@ -20,7 +20,7 @@ def assert_has_the_steps_list(cluster, cause):
     assert strict.code != 0 and strict.out == "" and cause in strict.err
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_bad_gres_conf(lab):
     cluster = lab(plugin=f"private=off gres_conf={GRES_CONF}")
     cluster.leave_free(HELD)
@@ -52,7 +52,7 @@ def test_a_gres_conf_edited_since_slurmd_read_it_is_caught_by_the_cgroup(lab):
     assert_has_the_steps_list(cluster, "gpu-remap check")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
@@ -84,7 +84,7 @@ def test_garbled_topology_files_cost_only_nearness(scattered):
     assert scattered.uses(scattered.srun(f"{JOB} --gpu-remap=per-task")) == [[1], [2], [3], [7]]
 
 
-@pytest.mark.long
+@pytest.mark.rule(7)
 def test_an_enormous_or_non_utf8_environment(scattered):
     for setting in (
         "for i in {1..12}; do export BIG$i=$(head -c 100000 /dev/zero | tr '\\0' x); done",
@@ -113,8 +113,8 @@ FORGERIES = [
 ]
 
 
+@pytest.mark.rule(1)
 @pytest.mark.parametrize("constrain", ["yes", "no"])
-@pytest.mark.long
 def test_forged_variables_win_no_other_gpu(lab, constrain):
     cluster = lab("crossed8", constrain=constrain)
     cluster.leave_free(HELD)
@@ -151,7 +151,7 @@ def test_mig_instances_under_sharing_are_the_tasks_own_or_as_on_stock_slurm(lab,
         assert ["not remapped" in message for message in result.messages] == [True] * (not is_mapped)
 
 
-@pytest.mark.long
+@pytest.mark.rule(1)
 @pytest.mark.parametrize("forged", ["SLURM_STEP_GPUS=0,4", "SLURM_JOB_GPUS=0,4"])
 def test_a_step_without_gpus_cannot_name_some(lab, forged):
     cluster = lab("crossed8", constrain="no")
@@ -170,7 +170,7 @@ def test_a_forged_option_is_refused(lab):
     assert cluster.run(f"{forged} srun -Q --gpus=1 true").err == "", "a new job takes no flag from another"
 
 
-@pytest.mark.long
+@pytest.mark.rule(7)
 @pytest.mark.parametrize(
     "hook",
     [

@@ -74,7 +74,7 @@ def test_the_extern_step_is_no_obstacle(lab):
 
 
 # Debian's Open MPI 5.0.7 crashes on two nodes of the lab, with or without the plugin.
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.any_release
 @pytest.mark.parametrize(
     ("mpirun", "nodes"), [("mpirun.mpich", 2), ("mpirun.openmpi --oversubscribe --bind-to none", 1)]

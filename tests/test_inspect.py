@@ -84,7 +84,7 @@ def flag_sets(count, constrained):
 @pytest.mark.parametrize(
     ("node", "constrain"), [("reversed8", "yes"), slow("crossed8", "no"), slow("display5", "yes"), slow("amd8", "yes")]
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_explain_predicts_stock_slurm_and_the_plugin(lab, subsets, node, constrain):
     cluster = lab(node, constrain=constrain)
     cluster.run("gpu-remap snapshot >node.json")

@@ -55,6 +55,7 @@ def test_no_variable_makes_it_open_a_gpu_outside_the_step(lab, cgroup):
     assert cluster.can_open(cluster.run(f"{without_gpus} --gpu-remap=by-rank task-report")) == [[], []]
 
 
+@pytest.mark.rule(8)
 @pytest.mark.parametrize("cgroup", ["v2", slow("v1")])
 def test_a_forged_launch_variable_that_is_well_formed_wins_no_other_gpu(lab, cgroup):
     """The plugin in srun would replace the variable, so this srun has none."""
@@ -74,6 +75,7 @@ def test_a_forged_launch_variable_that_is_well_formed_wins_no_other_gpu(lab, cgr
         assert all(gpus and set(gpus) <= {1, 2} for gpus in cluster.uses(result)), forged
 
 
+@pytest.mark.rule(1)
 @pytest.mark.parametrize(
     ("node", "fault", "damage"),
     [
@@ -184,7 +186,7 @@ def with_own_login(cluster, on_nodes):
     return "SLURM_CONF=/tmp/login/slurm.conf"
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize("constrain", ["yes", "no"])
 def test_a_node_without_the_plugin_runs_the_step_as_stock_slurm(lab, constrain):
     cluster = lab("crossed8", constrain=constrain, nodes=2)

@@ -9,7 +9,7 @@ EACH = [[1], [2], [3], [7]]
 BEGIN = "bash -c 'touch report.begun.$SLURMD_NODENAME.$SLURM_STEP_ID; task-report WAS_AWAITED RANK WORLD_SIZE'"
 
 
-@pytest.mark.long
+@pytest.mark.rule(6)
 @pytest.mark.parametrize("default", ["repair", "audit"])
 def test_no_task_waits_for_a_late_one_and_all_get_the_same_as_without_it(lab, build, default):
     cluster = lab(nodes=2, **after_plugin(build, "lab/spy.c", f"default={default}"))
@@ -38,7 +38,7 @@ def test_the_peers_of_a_task_that_dies_are_mapped_and_the_audit_still_logs(lab, 
     assert cluster.run(log, root=True).out.endswith("gpus=1,2,3,7 lost=1\n")
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize("flag", ["", "--gpu-remap=per-task,cpus,nic"])
 def test_a_step_that_is_cancelled_as_it_starts_runs_no_program_on(lab, flag):
     """Every other task fails to bind its memory, before any hook of ours, and `-K` then cancels the step."""

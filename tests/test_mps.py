@@ -21,7 +21,7 @@ export context status daemon serves daemons_cpus clients owner step SLURM_PROCID
 task-report context status CUDA_DEVICE_MAX_CONNECTIONS daemon serves daemons_cpus clients owner step SLURM_STEP_ID CUDA_MPS_PIPE_DIRECTORY
 """
 PROCESSES = "pgrep -fa '^[^ ]*nvidia-cuda-mps|gpu-remap-mps /tmp'"
-FOLDERS = "/tmp/gpu-remap-mps.2000"
+DIRECTORIES = "/tmp/gpu-remap-mps.2000"
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def assert_nothing_runs(cluster):
 
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("constrain", ["yes", slow("no")])
-@pytest.mark.long
+@pytest.mark.thorough
 def test_each_gpu_has_a_daemon_of_the_users_that_ends_with_the_step(with_mps, way, constrain):
     cluster = with_mps(constrain=constrain)
     for flags in ("--gpus=4", "--ntasks-per-gpu=2 --gpus=4 --gpu-bind=none"):
@@ -61,12 +61,14 @@ def test_each_gpu_has_a_daemon_of_the_users_that_ends_with_the_step(with_mps, wa
         assert_served(cluster, result, dict.fromkeys(HELD, 2))
         assert {(report["daemons_cpus"], report["step"]) for report in result.reports} == {("0-1", "step_0")}
         assert_nothing_runs(cluster)
-    assert len(cluster.run(f"ls {FOLDERS}").out.split()) <= 4, "the first step's folders are gone"
-    other_user = cluster.run(f"setpriv --reuid=2001 --regid=2001 --clear-groups ls {FOLDERS}", root=True, check=False)
+    assert len(cluster.run(f"ls {DIRECTORIES}").out.split()) <= 4, "the first step's directories are gone"
+    other_user = cluster.run(
+        f"setpriv --reuid=2001 --regid=2001 --clear-groups ls {DIRECTORIES}", root=True, check=False
+    )
     assert "Permission denied" in other_user.err
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_daemon_outlives_its_starter_a_signal_and_another_step_but_not_a_kill(with_mps):
     cluster = with_mps()
     step = f"srun -Q --overlap -n2 --gpus=1 {WAYS['plugin']}"
@@ -102,7 +104,7 @@ def test_it_does_not_keep_a_step_that_waits_for_children(with_mps, build):
 
 
 @pytest.mark.any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_workers_of_mpirun_and_the_slots_of_a_sweep(with_mps):
     cluster = with_mps(programs=True)
     client = f"{WAYS['exec']} sh -c './client >report$$; sleep 1'"
@@ -127,22 +129,24 @@ def test_a_daemon_that_is_missing_or_does_not_start_stops_the_task(with_mps):
         ("rm /usr/bin/nvidia-cuda-mps-server", "", "nvidia-cuda-mps-server is not on PATH; load or install NVIDIA"),
         ("rm /usr/bin/flock", "", "flock is not on PATH; install util-linux"),
         ("rm /usr/bin/nvidia-cuda-mps-control", "", "nvidia-cuda-mps-control is not on PATH; load or install NVIDIA"),
-        (f"rm -r {FOLDERS}; chmod 755 /tmp", "", "Permission denied (os error 13); make /tmp writable"),
+        (f"rm -r {DIRECTORIES}; chmod 755 /tmp", "", "Permission denied (os error 13); make /tmp writable"),
     ]:
         cluster.run(damage, root=True)
         for way in WAYS.values():
             result = cluster.run(f"{before} srun -Q -n2 --gpus=1 {way} echo ran", check=False)
-            assert result.code == 1 and result.out == "" and cause in result.err and "drop the word mps" in result.err
+            assert result.code == 1 and result.out == "" and cause in result.err and "drop the option mps" in result.err
 
 
 @pytest.mark.any_release
 def test_a_directory_that_is_not_the_users_alone_stops_no_step(with_mps):
     cluster = with_mps()
-    cluster.run(f"mkdir {FOLDERS}; ln -s /home/user {FOLDERS}.1; install -do 2000 -m 755 {FOLDERS}.2", root=True)
+    cluster.run(
+        f"mkdir {DIRECTORIES}; ln -s /home/user {DIRECTORIES}.1; install -do 2000 -m 755 {DIRECTORIES}.2", root=True
+    )
     for way in WAYS.values():
         result = cluster.run(f"srun -Q -n2 --gpus=1 {way} ./client")
         assert_served(cluster, result, {1: 2})
-        assert result.reports[0]["CUDA_MPS_PIPE_DIRECTORY"].startswith(f"{FOLDERS}.3/")
+        assert result.reports[0]["CUDA_MPS_PIPE_DIRECTORY"].startswith(f"{DIRECTORIES}.3/")
 
 
 @pytest.mark.any_release
@@ -160,7 +164,7 @@ def test_the_daemon_has_none_of_the_tasks_descriptors_and_the_users_number_of_qu
     assert [out.count(one) for one in sockets] == [1, 1]
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.any_release
 def test_where_it_does_not_apply_nothing_starts_and_one_line_says_why(with_mps):
     def assert_says(cluster, flags, cause, root=False):
@@ -202,7 +206,7 @@ def test_a_client_of_its_jobs_daemon_gets_its_own_gpus(with_mps, constrain, daem
 
 
 @pytest.mark.any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_show_asks_the_daemon(with_mps):
     cluster = with_mps()
     step = f"srun -Q -n2 --gpus=1 {WAYS['plugin']}"
@@ -214,7 +218,7 @@ def test_show_asks_the_daemon(with_mps):
     ]
     assert len(lines) == 48
     for line in lines:
-        assert re.search(f"reaches the MPS daemon in {FOLDERS}", str(json.loads(line)["notes"]))
+        assert re.search(f"reaches the MPS daemon in {DIRECTORIES}", str(json.loads(line)["notes"]))
     assert "no MPS daemon answers" in cluster.run(f"{step} env CUDA_MPS_PIPE_DIRECTORY=/tmp gpu-remap show").out
 
 
@@ -225,4 +229,4 @@ def test_2000_overlapping_steps_leave_nothing_behind(with_mps):
     cluster.write("/tmp/step", f"#!/bin/sh\n{step}")
     result = cluster.sbatch("-n2 --gpus=4", f"seq 2000 | xargs -P8 -I{{}} ./step; {PROCESSES}")
     assert result.out == "served\n" * 4000 and not result.err
-    assert len(cluster.run(f"ls {FOLDERS}").out.split()) <= 8
+    assert len(cluster.run(f"ls {DIRECTORIES}").out.split()) <= 8

@@ -16,7 +16,7 @@ def test_help_shows_the_flag(lab):
         assert "--gpu-remap" in cluster.run(f"{command} --help").out
 
 
-def test_a_wrong_word_is_refused_before_anything_is_allocated(lab):
+def test_a_wrong_value_is_refused_before_anything_is_allocated(lab):
     cluster = lab()
     for command in (
         "srun --gpu-remap=by-rnak true",
@@ -32,7 +32,7 @@ def test_a_wrong_word_is_refused_before_anything_is_allocated(lab):
     assert cluster.run("scontrol show job").out.strip() == "No jobs in the system"
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_steps_inherit_a_bare_flag_and_may_override_it(scattered):
     assert scattered.uses(scattered.sbatch(f"{JOB} --gpu-remap", "srun task-report")) == [HELD] * 4
     assert scattered.uses(scattered.run(f"salloc -Q {JOB} --gpu-remap srun task-report")) == [HELD] * 4
@@ -65,6 +65,7 @@ def test_a_sites_default_applies_until_the_user_says_otherwise(lab):
     assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap=off")) == [BROKEN] * 4
 
 
+@pytest.mark.rule(5)
 @pytest.mark.any_release
 def test_a_step_that_did_not_ask_reads_no_file_and_one_that_did_opens_no_gpu(lab):
     cluster = lab(programs=True)
@@ -111,7 +112,7 @@ def test_gres_conf_names_the_file_to_read(lab):
     assert cluster.uses(cluster.srun(f"{REPORTED} --gpu-remap=strict")) == [HELD] * 4
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_sbatch_refuses_a_flag_that_it_would_drop_from_a_later_component(lab):
     cluster = lab(nodes=2)
 

@@ -14,10 +14,10 @@ from test_install import HELD, run
 pytestmark = [pytest.mark.any_release, pytest.mark.slow]
 
 
-def installed(folder, source, **options):
-    subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
-    subprocess.run([folder / "venv/bin/pip", "install", "--quiet", *source], cwd=folder, check=True, **options)
-    return folder / "venv/bin/gpu-remap"
+def installed(directory, source, **options):
+    subprocess.run([sys.executable, "-m", "venv", directory / "venv"], check=True)
+    subprocess.run([directory / "venv/bin/pip", "install", "--quiet", *source], cwd=directory, check=True, **options)
+    return directory / "venv/bin/gpu-remap"
 
 
 def assert_it_works(lab, command):

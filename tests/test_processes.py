@@ -66,7 +66,7 @@ def test_notes_on_no_gpu_and_far_tasks_leave_the_exit_status(lab):
 
 
 @any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_a_launcher_in_each_task_and_a_script_without_srun(lab):
     cluster = lab()
     for name in ("torchrun", "accelerate", "deepspeed", "mpirun"):
@@ -88,7 +88,7 @@ def test_a_launcher_in_each_task_and_a_script_without_srun(lab):
 
 
 @any_release
-@pytest.mark.long
+@pytest.mark.thorough
 def test_ranks_the_address_and_a_pinned_device(lab):
     cluster = lab(nodes=2)
     step = "-N2 --ntasks-per-node=2 --gpus-per-node=2"
@@ -118,7 +118,7 @@ def test_ranks_the_address_and_a_pinned_device(lab):
     assert findings(cluster, "", step, "./wrapper") == []
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_flag_warns_where_the_header_overrides_the_number_of_tasks(lab):
     cluster = lab(nodes=2)
     step = "srun --ntasks-per-node=4 --gpus-per-task=1 --gpu-remap=by-rank{} task-report"
@@ -143,8 +143,8 @@ def test_doctor_finds_libraries_as_the_systems_loader_does_and_runs_none(lab):
     audited = compile_c(main, TARGET / "elf/audited", *link, "-Wl,--audit,/opt/libf.so")
     cluster = lab(copy=[f"{program}:/opt/program", f"{audited}:/opt/audited", f"{library}:/srv/libf.so"])
     assert "needs libf.so" in findings(cluster, "", "--gpus=1", "/opt/program")[0]["evidence"]
-    for folder in ("glibc-hwcaps/x86-64-v2", "lib/x86_64-linux-gnu", "."):
-        cluster.run(f"find /opt -name libf.so -delete; install -D /srv/libf.so /opt/{folder}/libf.so", root=True)
+    for directory in ("glibc-hwcaps/x86-64-v2", "lib/x86_64-linux-gnu", "."):
+        cluster.run(f"find /opt -name libf.so -delete; install -D /srv/libf.so /opt/{directory}/libf.so", root=True)
         assert findings(cluster, "", "--gpus=1", "/opt/program") == []
     assert not findings(cluster, "", "--gpus=1", "/opt/audited")[0]["certain"]
     cluster.run("! test -L ran && /opt/program && test -L ran")

@@ -23,7 +23,7 @@ def follow(cluster, job, remedy):
     return taken
 
 
-@pytest.mark.long
+@pytest.mark.rule(10)
 def test_both_remedies_give_every_task_its_share(scattered):
     logs = ["Duplicate GPU detected", "invalid device ordinal"]
     from_logs = [scattered.run(f"echo {text} | gpu-remap doctor --json --log -", check=False).out for text in logs]

@@ -31,7 +31,7 @@ def test_the_reported_job_loses_a_gpu_without_the_flag_and_none_with_it(lab, cgr
         ("crossed8", "--constrain=no"),
     ],
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_the_sweep_is_all_right(as_root, build, request, node, setting):
     every = request.config.getoption("--every") if node != "display5" else 1
     words = [f"--node={node}", setting, f"--slurm={build.release}", f"--every={every}", "--srun=--gpu-remap"]
@@ -122,7 +122,7 @@ def test_an_unconstrained_node_keeps_slurms_numbers_even_where_they_mislead(lab)
     result = cluster.srun("-n2 --gpus=2 --gpu-remap=uuid")
     assert [report["CUDA_VISIBLE_DEVICES"] for report in result.reports] == ["0,5"] * 2
     assert "CUDA_DEVICE_ORDER" not in result.out
-    assert len(result.messages) == 1 and "drop the word uuid" in result.err
+    assert len(result.messages) == 1 and "drop the option uuid" in result.err
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import re
 
 import pytest
 from cluster import PLUGIN, REPORTED, slow
-from daemons import CONTROLLER_FOLDER
+from daemons import CONTROLLER_DIRECTORY
 from products import PROJECT
 from test_install import HELD, make_for
 from test_packages import PACKAGES, built
@@ -52,12 +52,12 @@ def set_line(cluster, way, line):
     if way != "configless":
         cluster.write("/etc/slurm/plugstack.conf", line, mode="644")
         return
-    cluster.write(f"{CONTROLLER_FOLDER}/plugstack.conf", line, mode="644")
-    has_arrived = f"cmp -s {CONTROLLER_FOLDER}/plugstack.conf /run/slurm/conf/plugstack.conf"
+    cluster.write(f"{CONTROLLER_DIRECTORY}/plugstack.conf", line, mode="644")
+    has_arrived = f"cmp -s {CONTROLLER_DIRECTORY}/plugstack.conf /run/slurm/conf/plugstack.conf"
     cluster.run(f"scontrol reconfigure; until {has_arrived}; do sleep 0.1; done; sleep 2", root=True)
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["make", "configless", slow("deb"), slow("rpm")])
 def test_from_installing_to_removing(lab, build, way):
     cluster, remove = install(lab, build, way)

@@ -27,7 +27,7 @@ def with_stand_ins(lab, node, **options):
     return cluster, f"export LD_LIBRARY_PATH=/opt/lib GPUS='{';'.join(items)}'\n"
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 @pytest.mark.parametrize("node", ["amd8", "intel6", slow("mi300")])
 def test_it_confirms_a_mapping_and_says_when_it_cannot(lab, node):
     cluster, setup = with_stand_ins(lab, node)

@@ -4,7 +4,7 @@ import pytest
 from cluster import after_plugin
 
 SHARING = "--gres-flags=allow-task-sharing"
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize("held", [[4, 5, 6, 7], [1, 2, 3, 7]])

@@ -50,7 +50,7 @@ def test_a_host_file_and_a_heterogeneous_job_that_begin_on_the_second_node(lab):
         assert assert_they_can_meet(result, 3)["node"] == "n2"
 
 
-@pytest.mark.long
+@pytest.mark.thorough
 def test_ranks_go_by_switch_from_26_05(lab, build):
     cluster = lab(nodes=4, topology=True)
     first = "n2" if build.release == "26.05" else "n1"

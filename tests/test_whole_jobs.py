@@ -21,7 +21,7 @@ EXPORTED = "LOCAL_RANK UCX_NET_DEVICES MV2_IBA_HCA MVP_IBA_HCA ${!GPU_REMAP@} ${
         "5 --node=reversed8 --default=repair --login= --constrain=no",
     ],
 )
-@pytest.mark.long
+@pytest.mark.thorough
 def test_random_jobs(as_root, build, words):
     more = [f"--slurm={build.release}", f"--plugin={build.plugin}", f"--command={build.command}", "--jobs=21"]
     run = subprocess.run([LAB / "differential", *words.split(), *more], stdout=subprocess.PIPE, text=True, check=False)
@@ -30,6 +30,7 @@ def test_random_jobs(as_root, build, words):
     assert counts["valid jobs"] >= 4 and (counts["tasks that asked the real HIP"] > 0) == ("amd8" in words)
 
 
+@pytest.mark.rule(3)
 def test_an_amd_script_that_narrows_a_variable_and_a_user_who_set_hips(lab):
     cluster = lab("amd8", "default=repair")
     cluster.leave_free([1, 4])

@@ -65,15 +65,15 @@ impl Row {
 
 pub struct Inventory {
     pub rows: Vec<Row>,
-    /// Why it is not known which GPUs the process should have.
+    /// Why the plugin does not start the task.
     pub doubt: Option<Error>,
     /// False where CUDA may number the GPUs otherwise than the rows do.
     pub in_order: bool,
-    /// Whether the node's tasks have shared out their GPUs, so that one that a task lacks is not hidden.
+    /// Whether the node's tasks have divided the GPUs among themselves. A GPU that one task lacks is then no fault.
     pub is_distributed: bool,
     /// Whether `is_distributed` rests on only some of the node's tasks, because the others were late.
     pub lacks_peers: bool,
-    /// What would put the rows right.
+    /// What to do if a row is not `Visible`.
     pub remedy: Advice,
 }
 

@@ -1,4 +1,5 @@
-//! Lets the processes of a step on one node meet, over an abstract socket, which leaves no file behind.
+//! Lets a step's processes on one node exchange one message each. It uses an abstract socket, which leaves no file
+//! behind.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Read, Write};
@@ -15,15 +16,15 @@ use nix::unistd::getuid;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// How long the first waits for each next one. A script may run the command at any time, or not at all.
+/// How long the first process waits for each further one. A script may run the command late, or not at all.
 const PATIENCE: Duration = Duration::from_millis(1500);
-/// How long the others wait for its answer, for which it may have to ask Slurm.
+/// How long the other processes wait for the answer. The first process may have to ask Slurm.
 const ANSWER_PATIENCE: Duration = Duration::from_secs(20);
 const MAX_MESSAGE: u64 = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(1);
 
-/// The first process to come hears what each brings, its `own` first, and tells them all what it `conclude`s.
-/// One that finds no first, or gets no answer, concludes for itself. So nothing that it brought is lost.
+/// The first process collects every process's `own` message, calls `conclude`, and sends the result to all. A process
+/// that gets no answer calls `conclude` with only its own message.
 pub fn meet<T, R>(
     process: &Process,
     topic: impl Hash,
@@ -86,7 +87,7 @@ fn join<R: DeserializeOwned>(address: &SocketAddr, own: &impl Serialize) -> io::
     receive(&first, ANSWER_PATIENCE)
 }
 
-/// Tries until it works, or patience ends.
+/// Retries until the attempt works or the time is over.
 fn patiently(mut attempt: impl FnMut() -> io::Result<UnixStream>) -> io::Result<UnixStream> {
     let start = Instant::now();
     loop {

@@ -81,7 +81,7 @@ fn explain_takes_a_line_from_a_ticket() {
     );
     assert!(
         status == 0
-            && page.contains("passes over --kill-on-bad-exit, --partition.")
+            && page.contains("ignores --kill-on-bad-exit, --partition.")
             && page.contains("MEMORY")
     );
     for (line, cause) in [
@@ -179,7 +179,7 @@ fn a_snapshot_of_format_1_opens_whole() {
 #[test]
 fn a_bad_snapshot_is_refused_with_the_cause() {
     for (text, cause) in [
-        (FORMAT_1[..900].to_owned(), "not a whole snapshot"),
+        (FORMAT_1[..900].to_owned(), "not a valid snapshot"),
         (
             FORMAT_1.replace("\"format_version\": 1", "\"format_version\": 2"),
             "format 2 is newer",
@@ -193,7 +193,7 @@ fn a_bad_snapshot_is_refused_with_the_cause() {
             "is not a PCI address",
         ),
         (" ".repeat(5 << 20), "over 4 MiB"),
-        ("[".repeat(100_000), "not a whole snapshot"),
+        ("[".repeat(100_000), "not a valid snapshot"),
     ] {
         let (code, _, errors) = run("explain --snapshot -", text.as_bytes());
         assert!(code == 2 && errors.contains(cause), "{errors}");
@@ -589,7 +589,7 @@ fn a_log_of_a_port_in_use_or_a_misread_list_gets_a_cause_and_a_remedy() {
         ),
         (
             "invalid literal for int() with base 10: 'GPU-7f'",
-            "without the word uuid",
+            "without the option uuid",
         ),
     ] {
         let findings = answer("doctor --log -", line.as_bytes())["findings"].take();

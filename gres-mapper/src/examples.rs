@@ -10,12 +10,12 @@ struct Example {
     /// The PCI bus and the NUMA domain of each GPU, in the runtime's order.
     buses: &'static [u8],
     numa: &'static [u32],
-    /// Their minors, if those do not simply count up.
+    /// The GPUs' device minors, if they are not 0, 1, 2 and so on.
     minors: &'static [u32],
     domains: u32,
     sockets: u32,
     cores: u32,
-    /// Its network cards, which are spread evenly over its GPUs, in their order.
+    /// The number of NICs. They are spread evenly over the GPUs.
     cards: usize,
     slingshot: bool,
     /// In Gb/s.

@@ -12,7 +12,7 @@ const FORMAT: u64 = 1;
 /// No snapshot is longer.
 pub const MAX_BYTES: usize = 4 << 20;
 const MAX_DEVICES: usize = 1024;
-/// No UUID, model or card has a longer name.
+/// No UUID, model or NIC has a longer name.
 const LONGEST_NAME: usize = 256;
 
 /// A node, and the Slurm that it ran.
@@ -73,7 +73,7 @@ impl Snapshot {
 fn damaged(cause: impl ToString) -> Error {
     let cause = printable(&cause.to_string());
     Error::invalid(
-        format!("not a whole snapshot ({cause})"),
+        format!("not a valid snapshot ({cause})"),
         "make a new one with 'gpu-remap snapshot'",
     )
 }

@@ -208,7 +208,7 @@ fn every_subset_of_eight_listed_by_minor() {
 }
 
 #[test]
-#[ignore = "takes half a minute; `make test-long` runs it"]
+#[ignore = "takes half a minute; `make test-all` runs it"]
 fn every_subset_of_eight_without_constraint() {
     assert_all_right(&Machine {
         constrained: false,
@@ -243,7 +243,7 @@ fn some_orders_of_four() {
 }
 
 #[test]
-#[ignore = "takes a minute; `make test-long` runs it"]
+#[ignore = "takes a minute; `make test-all` runs it"]
 fn every_order_of_four() {
     orders_of_four().iter().for_each(assert_all_right);
 }
@@ -341,7 +341,7 @@ fn fastest_first_hides_the_ordinals_of_two_models() {
         selected("per-task")
             .unwrap_err()
             .to_string()
-            .contains("add the word uuid")
+            .contains("add the option uuid")
     );
     assert_eq!(selected("per-task,uuid").unwrap().unwrap(), "GPU-fast");
 }

@@ -59,7 +59,6 @@ fn every_variable_that_the_plugin_could_meet_is_in_the_table() {
         "FASTEST_FIRST",
         "COMPOSITE",
         "NVIDIA",
-        "WORDS",
         "PACK",
         "OUT_DIR",
         "SLURM_CONF",

@@ -20,7 +20,7 @@ pub fn bind(affinity: &Affinity) -> Result<(), Error> {
     if let Err(cause) = set_cpus(&affinity.cpus) {
         let message = format!("cannot bind the task to CPUs {}: {cause}", affinity.cpus);
         return Err(Error::new(ErrorKind::NodeMismatch, message)
-            .with_remedy("drop the word cpus, and tell an administrator"));
+            .with_remedy("drop the option cpus, and tell an administrator"));
     }
     if let Some(memory) = &affinity.memory {
         bind_memory(memory);

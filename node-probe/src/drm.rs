@@ -23,7 +23,7 @@ impl Probe {
             if denied == 0 && amd.iter().any(|gpu| gpu.minor.0 == minor) {
                 continue;
             }
-            // All but a card's first partition hang off a platform device.
+            // Only a GPU's first partition has a PCI device. The others have platform devices.
             let device = format!("{DRM}/renderD{minor}/device");
             let Some(pci) = self.linked_pci(&device) else {
                 continue;
@@ -52,8 +52,8 @@ impl Probe {
         self.kfd_gpus().is_ok_and(|(_, denied)| denied > 0)
     }
 
-    /// Adds the GPUs whose KFD node the cgroup hides, from each card's first render minor and address.
-    /// ROCm numbers only what it can open, so their place in the order is moot.
+    /// Adds the GPUs whose KFD node the cgroup hides. `cards` has each physical GPU's first render minor and address.
+    /// ROCm numbers only the GPUs that it can open, so the order of these does not matter.
     fn add_denied(&self, gpus: &mut Vec<Gpu>, denied: usize, cards: &[(u32, PciAddress)]) {
         let all = gpus.len() + denied;
         let partitions = if all.checked_rem(cards.len()) == Some(0) {
@@ -72,7 +72,7 @@ impl Probe {
         }
     }
 
-    /// Also says how many the cgroup hid.
+    /// Returns the GPUs, and the number of GPUs that the cgroup hides.
     fn kfd_gpus(&self) -> Result<(Vec<Gpu>, usize), Error> {
         let mut gpus = Vec::<Gpu>::new();
         let mut denied = 0;

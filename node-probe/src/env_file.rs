@@ -8,7 +8,8 @@ use gres_mapper::runtime::ENV_FILE;
 
 /// The file that `make install` put under the same prefix as `program`, which is the plugin or the command.
 pub fn installed(program: &Path) -> Option<String> {
-    // As from PREFIX/lib/x86_64-linux-gnu/slurm/gpu_remap.so, but never from a folder such as /tmp that is not the prefix.
+    // The plugin may be as deep as PREFIX/lib/x86_64-linux-gnu/slurm/. Requiring `bin` or `lib` keeps a directory such
+    // as /tmp from counting as the prefix.
     let is_below_prefix = |directory: &&Path| {
         ["bin", "lib", "lib64"]
             .iter()
@@ -23,7 +24,7 @@ pub fn installed(program: &Path) -> Option<String> {
     usable(prefix.join("share/gpu-remap/apptainer.env"))
 }
 
-/// For where none is installed: one in the user's `home`, which is written if need be. Only for `gpu-remap exec`.
+/// Writes the file into the user's `home` if necessary, and returns its path. Only `gpu-remap exec` uses this.
 pub fn in_home(home: Option<&str>) -> Option<String> {
     let home = Path::new(home?);
     let directory = home.join(".cache/gpu-remap");

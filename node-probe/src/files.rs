@@ -70,7 +70,7 @@ impl Probe {
         }
     }
 
-    /// The names in a folder, sorted. A folder that is absent is empty.
+    /// The names in a directory, sorted. A directory that is absent is empty.
     pub(crate) fn names(&self, directory: &str) -> io::Result<Vec<String>> {
         let entries = match fs::read_dir(self.path(directory)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Vec::new()),
@@ -84,7 +84,7 @@ impl Probe {
         Ok(names)
     }
 
-    /// The numbers N of a folder's entries called `prefix`N, ascending.
+    /// The numbers N of a directory's entries called `prefix`N, ascending.
     pub(crate) fn numbered(&self, directory: &str, prefix: &str) -> io::Result<Vec<u32>> {
         Ok(self
             .names(directory)?

@@ -1,7 +1,7 @@
 //! Reads `/proc`, `/sys`, `/dev` and Slurm's files into the mapper's types.
 //!
-//! It never opens a GPU and makes no decisions. It only reads, but for [`affinity::bind`], with which a task
-//! moves itself, [`env_file::in_home`] and [`mps`]. It serves the plugin and the command, and may change in any release.
+//! It never opens a GPU, and makes no decisions. Only [`affinity::bind`], [`env_file::in_home`] and [`mps`] change
+//! anything. This crate serves the plugin and the command, and may change in any release.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -44,8 +44,8 @@ impl Probe {
         Ok([self.nvidia_gpus()?, self.drm_gpus()?].concat())
     }
 
-    /// The same, but sure only of those that this process can open and that are `needed`. The driver
-    /// is not asked about another NVIDIA GPU: it has its own address, but perhaps a neighbour's minor.
+    /// Like [`Self::gpus`], but asks NVIDIA's driver only about the GPUs that are accessible and `needed`. Any other
+    /// NVIDIA GPU has the right PCI address, but may have another GPU's minor.
     pub fn gpus_in_reach(&self, needed: impl Fn(DeviceFile) -> bool) -> Result<Vec<Gpu>, Error> {
         Ok([self.nvidia_gpus_in_reach(needed)?, self.drm_gpus()?].concat())
     }
@@ -60,7 +60,7 @@ impl Probe {
         }
     }
 
-    /// Adds where each GPU hangs, and the NUMA domains. What the kernel does not say stays unknown.
+    /// Adds each GPU's place in the topology, and the NUMA domains.
     pub fn add_topology(&self, node: &mut Node) {
         for gpu in &mut node.gpus {
             gpu.locality = self.locality(gpu.pci);

@@ -25,7 +25,7 @@ const BUSY: Duration = Duration::from_secs(3);
 /// The daemon looks for its server on `PATH`, and Debian puts that in `sbin`.
 const SYSTEM_PATH: &str = "/usr/bin:/bin:/usr/sbin:/sbin";
 
-/// The folder in which CUDA looks for a daemon, in a process with this environment.
+/// The directory in which CUDA looks for a daemon, in a process with this environment.
 pub fn pipe_directory(env: &Environment) -> &str {
     env.get("CUDA_MPS_PIPE_DIRECTORY")
         .unwrap_or("/tmp/nvidia-mps")
@@ -117,8 +117,8 @@ pub fn has_daemons_files(directory: &str) -> bool {
         && noted.is_none_or(|noted| noted.trim().parse().ok() == own)
 }
 
-/// Makes this process a client of the daemon, which is started if need be. `variable` looks one of the job's up.
-/// The error is a cause and its remedy.
+/// Makes this process a client of the daemon, and starts the daemon if necessary. `variable` reads the job's
+/// environment. The error has a cause and a remedy.
 pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> Result<(), String> {
     let mut script = Command::new("/bin/sh");
     script.args([
@@ -146,7 +146,7 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
 
     let failed = |cause: String| {
         format!(
-            "the MPS daemon does not start: {}, or drop the word mps",
+            "the MPS daemon does not start: {}, or drop the option mps",
             printable(cause.trim())
         )
     };
@@ -188,7 +188,7 @@ fn is_private(about: &fs::Metadata) -> bool {
     about.is_dir() && about.uid() == user_id() && about.mode() & 0o077 == 0
 }
 
-/// A daemon opens its own directory to everyone, so that lies in one which only its user can enter.
+/// A daemon makes its directory accessible to everyone, so the parent directory must be private.
 fn make_private(directory: &Path) -> io::Result<()> {
     let made = DirBuilder::new().mode(0o700).create(directory);
     let about = fs::symlink_metadata(directory).or_else(|error| made.and(Err(error)))?;
@@ -199,7 +199,7 @@ fn make_private(directory: &Path) -> io::Result<()> {
     }
 }
 
-/// Whether a daemon in that folder answers this process. It drops a question while it answers another task's.
+/// Whether a daemon in that directory answers this process. It drops a question while it answers another task's.
 pub fn ask(directory: &str) -> io::Result<()> {
     let start = Instant::now();
     loop {
@@ -210,7 +210,7 @@ pub fn ask(directory: &str) -> io::Result<()> {
         if !answer.as_ref().is_err_and(may_be_busy) || start.elapsed() > BUSY {
             return answer;
         }
-        // Tasks that start together must not keep in step.
+        // Tasks that start together must retry at different times.
         std::thread::sleep(Duration::from_millis(u64::from(std::process::id() % 50)));
     }
 }

@@ -1,4 +1,4 @@
-//! RDMA and Slingshot network cards.
+//! RDMA and Slingshot NICs.
 
 use gres_mapper::{Locality, PciAddress, Port};
 
@@ -10,7 +10,7 @@ const SLINGSHOT: &str = "/sys/class/cxi";
 const SUBNET_PREFIX: usize = "fe80:0000:0000:0000".len();
 
 impl Probe {
-    /// Every port of every card, each kind in PCI order. One whose state cannot be read counts as down.
+    /// Every port of every NIC, each kind in PCI order. One whose state cannot be read counts as down.
     pub fn ports(&self) -> Vec<Port> {
         [self.rdma_ports(), self.slingshot_ports()].concat()
     }
@@ -31,7 +31,7 @@ impl Probe {
         cards.into_iter().map(located).collect()
     }
 
-    /// A card's state and speed are those of its interface, `hsnN` or `hsiN`.
+    /// A NIC's state and speed are those of its interface, `hsnN` or `hsiN`.
     fn slingshot_ports(&self) -> Vec<Port> {
         let port = |(card, _, locality): (String, _, Locality)| {
             let directory = format!("{SLINGSHOT}/{card}/device/net");
@@ -60,7 +60,7 @@ impl Probe {
     fn rdma_ports(&self) -> Vec<Port> {
         let mut ports = Vec::new();
         for (card, pci, locality) in self.cards(NICS) {
-            // InfiniBand and RoCE cards are channel adapters. iWARP is "4: RNIC", and EFA "7: unspecified".
+            // InfiniBand and RoCE NICs are channel adapters. iWARP is "4: RNIC", and EFA "7: unspecified".
             let is_adapter = self
                 .fact(&format!("{NICS}/{card}/node_type"))
                 .is_ok_and(|kind| kind == "1: CA");
@@ -94,7 +94,7 @@ impl Probe {
         ports
     }
 
-    /// The network interfaces of a card, such as `ib0`.
+    /// The network interfaces of a NIC, such as `ib0`.
     pub fn interfaces(&self, card: &str) -> Vec<String> {
         self.names(&format!("{NICS}/{card}/device/net"))
             .unwrap_or_default()

@@ -70,7 +70,7 @@ impl Probe {
                         .map(|(minor, pci)| Gpu::new(Vendor::Nvidia, minor, pci)),
                 );
             }
-            // /dev and the driver do not pair off, so a GPU that was not read may matter.
+            // The device files do not match the driver's list, so read the remaining GPUs too.
             _ => unread
                 .into_iter()
                 .try_for_each(|name| self.add_nvidia_gpu(name, &mut gpus))?,

@@ -26,7 +26,7 @@ const USUAL_PLACES: [&str; 5] = [
 pub struct SlurmFiles {
     /// The node's name in them.
     pub node: String,
-    /// The folder that they lie in.
+    /// The directory that they lie in.
     pub directory: String,
     /// `slurm.conf`
     pub slurm: SlurmConf,

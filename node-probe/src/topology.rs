@@ -1,4 +1,4 @@
-//! NUMA domains, cores, and where PCI devices hang among them.
+//! NUMA domains, cores, and the place of each PCI device among them.
 
 use std::fs;
 use std::path::Path;
@@ -68,7 +68,7 @@ impl Probe {
         self.parsed(&format!("{CPUS}/online")).unwrap_or_default()
     }
 
-    /// Those that the cgroup of this process allows, given the text of its `/proc/self/cgroup`.
+    /// The CPUs that this process's cgroup allows, given the text of its `/proc/self/cgroup`.
     pub fn cpuset(&self, cgroups: &str) -> CpuSet {
         let limit = |line: &str| match line.split_once(':')?.1.split_once(':')? {
             ("cpuset", path) => self.parsed(&format!(

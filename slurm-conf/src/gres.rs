@@ -41,7 +41,7 @@ pub enum AutoDetect {
     Unknown,
 }
 
-/// What it takes to write a line again.
+/// A line's keys and values, so that `check` can print a corrected line.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Source {
     /// `NodeName=`
@@ -263,7 +263,7 @@ impl<'a> Fields<'a> {
             }
             if fields.values[at].replace(value).is_some() {
                 return Err(line
-                    .error(format!("{}= stands twice", KEYS[at]))
+                    .error(format!("{}= is given twice", KEYS[at]))
                     .with_remedy("give each resource a line"));
             }
             match (fields.first, at) {

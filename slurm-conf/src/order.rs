@@ -80,7 +80,7 @@ impl Detected {
     }
 }
 
-/// What stands behind one GRES index.
+/// The GPU that has one GRES index.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Managed {
     /// Its device files, as Slurm spells them.

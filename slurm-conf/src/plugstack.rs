@@ -1,6 +1,6 @@
 //! The lines of `plugstack.conf`, which has a syntax of its own.
 
-/// One line that says something.
+/// One line that is not blank or a comment.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum PlugstackLine {
     /// `include PATTERN`

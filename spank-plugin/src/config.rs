@@ -14,7 +14,7 @@ fn uses() -> MutexGuard<'static, Vec<Result<Request, Error>>> {
     USES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Takes one use of the flag, inherited or typed, and says whether Slurm may go on.
+/// Records one use of the flag, inherited or typed. Returns false if the command must stop.
 pub(crate) fn accept_flag(value: &str, on_node: bool) -> bool {
     let request = value.parse::<Request>();
     if let (Err(error), false) = (&request, on_node) {
@@ -25,7 +25,7 @@ pub(crate) fn accept_flag(value: &str, on_node: bool) -> bool {
     true
 }
 
-/// Takes the value of `SLURM_GPU_REMAP` for the flag, unless that was given. Says whether Slurm may go on.
+/// Uses the value of `SLURM_GPU_REMAP` if the flag was not given. Returns false if the command must stop.
 pub(crate) fn accept_variable(value: Option<OsString>, on_node: bool) -> bool {
     let value = value.unwrap_or_default();
     if !uses().is_empty() || value.is_empty() {

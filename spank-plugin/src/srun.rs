@@ -27,8 +27,8 @@ fn own_environment() -> Environment {
     variables.collect()
 }
 
-/// Run in a mapped task, the command would hand that task's mapping on to the new step or job. This comes
-/// before it reads its options, since `srun` takes `SLURM_CPU_BIND` for one.
+/// Inside a mapped task, the command would pass that task's mapping on to the new step or job. This runs before the
+/// command reads its options, because `srun` reads `SLURM_CPU_BIND` as an option.
 pub(crate) fn remove_leftovers(context: Context, command_env: &CommandEnvironment) {
     let env = own_environment();
     for change in before_launch(&env) {
@@ -65,7 +65,8 @@ fn read(parsed: &ParsedOptions) -> SrunOptions {
     }
 }
 
-/// Before anything is allocated, and once for each component of a heterogeneous step. `request` are the user's, if any.
+/// Runs before anything is allocated, once for each component of a heterogeneous step. `request` is the user's flag, if
+/// any.
 pub(crate) fn tell_nodes(request: Option<Request>, command_env: &CommandEnvironment) {
     static IS_LATER_COMPONENT: AtomicBool = AtomicBool::new(false);
     if request.is_some() {
@@ -142,7 +143,7 @@ pub(crate) fn tell_components(
     }
 }
 
-/// The hook is handed the layout of whichever component is ready first, so this takes a question to the controller.
+/// The hook gets the layout of whichever component is ready first, so this asks the controller.
 fn layout_with_task_0(spank: &SpankHandle, components: &[ParsedOptions]) -> Option<Layout> {
     // The first component gets its number only after parsing.
     let het_group = |parsed: &ParsedOptions| parsed.get(c"het-group").unwrap_or("0".to_owned());

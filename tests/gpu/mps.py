@@ -1,4 +1,4 @@
-"""mps.py COMMAND: on an NVIDIA GPU, checks that the word mps gives four small runs a server, and measures the gain."""
+"""mps.py COMMAND: on an NVIDIA GPU, checks that the option mps gives four small runs a server, and measures the gain."""
 
 import ctypes
 import os

@@ -1,5 +1,5 @@
 #!/bin/bash
-# Sourced inside the lab by each worker of `differential`, which has a partition and a folder of its own.
+# Sourced inside the lab by each worker of `differential`, which has a partition and a directory of its own.
 export SBATCH_PARTITION=$SLURM_PARTITION SALLOC_PARTITION=$SLURM_PARTITION
 
 # Waits until the partition is empty.

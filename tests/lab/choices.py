@@ -99,7 +99,7 @@ def placed(step: Step, run: Run) -> Iterator[str]:
     sees_all = all(got == step.got[0] and set(got) == step.held for got in step.got)
     mode = trial.mode if trial.mode != "auto" else "per-task" if step.binding else "by-rank"
     if mode == "by-rank" and not sees_all and step.tasks > 1:
-        if not (step.binding and run.said("each sees only its own")):
+        if not (step.binding and run.said("each task sees only its own")):
             yield "BY-RANK LISTS DIFFER"
         mode = "per-task"
 

@@ -19,7 +19,7 @@ V2_SHIM = "/usr/lib/v2-only.so"
 USER_ID = 2000
 CONTROLLER_PORT = 6817
 # On a configless cluster only the controller has the files, here.
-CONTROLLER_FOLDER = "/etc/slurmctld"
+CONTROLLER_DIRECTORY = "/etc/slurmctld"
 
 
 def v1_controllers(options: argparse.Namespace) -> list[str]:
@@ -55,7 +55,7 @@ class Site:
 
 
 def make_slurm_conf(root: Path, node: Node, options: argparse.Namespace) -> None:
-    conf = root / (CONTROLLER_FOLDER.lstrip("/") if options.configless else "etc/slurm")
+    conf = root / (CONTROLLER_DIRECTORY.lstrip("/") if options.configless else "etc/slurm")
     site = Site(**{option.name: getattr(options, option.name) for option in fields(Site)})
     for name, text in slurm_files(node, site).items():
         write(conf / name, text)
@@ -134,7 +134,7 @@ def give_up(cause: str) -> NoReturn:
 
 def start_controller(options: argparse.Namespace) -> subprocess.Popen[bytes]:
     """Return once it listens: a client that comes too early sleeps for a second."""
-    command = ["slurmctld", "-D", "-c", *["-f", f"{CONTROLLER_FOLDER}/slurm.conf"] * options.configless]
+    command = ["slurmctld", "-D", "-c", *["-f", f"{CONTROLLER_DIRECTORY}/slurm.conf"] * options.configless]
     with open("/var/log/slurmctld.err", "w") as errors:
         controller = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=errors, stderr=errors, start_new_session=True
@@ -149,8 +149,8 @@ def start_controller(options: argparse.Namespace) -> subprocess.Popen[bytes]:
 def start_daemons(options: argparse.Namespace) -> subprocess.Popen[bytes]:
     """Return the controller, once the nodes are up."""
     sh("useradd", "--create-home", "--uid", str(USER_ID), "user")
-    for folder in ("/run/munge", "/run/slurm/state", *(f"/run/slurm/n{i + 1}" for i in range(options.nodes))):
-        os.makedirs(folder, 0o755, exist_ok=True)
+    for directory in ("/run/munge", "/run/slurm/state", *(f"/run/slurm/n{i + 1}" for i in range(options.nodes))):
+        os.makedirs(directory, 0o755, exist_ok=True)
     write(Path("/run/munge/key"), os.urandom(64).hex())
     os.chmod("/run/munge/key", 0o600)
     sh("munged", "--force", "--key-file=/run/munge/key", "--log-file=/run/munge/log", "--seed-file=/run/munge/seed")

@@ -34,7 +34,7 @@ def copy(source: Path | str, target: Path) -> None:
 
 def link(path: Path, target: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    # As in sysfs, a link ends in its target's name, even if that is a folder above it.
+    # As in sysfs, a link ends in its target's name, even if that is a directory above it.
     path.symlink_to(Path(os.path.relpath(target.parent, path.parent)) / target.name)
 
 

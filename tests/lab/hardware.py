@@ -1,4 +1,4 @@
-"""Makes /dev, /proc and /sys show the GPUs and network cards of a node description."""
+"""Makes /dev, /proc and /sys show the GPUs and NICs of a node description."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def make_proc(root: Path, node: Node) -> None:
     make_driver_files(root / "proc/driver", node)
 
 
-def make_driver_files(folder: Path, node: Node) -> None:
+def make_driver_files(directory: Path, node: Node) -> None:
     for gpu in gpus_of(node, "nvidia"):
         fields = [
             f"Model: \t\t {gpu.get('model', node['model'])}",
@@ -79,7 +79,7 @@ def make_driver_files(folder: Path, node: Node) -> None:
             f"Device Minor: \t {gpu['minor']}",
             "GPU Excluded:\t No",
         ]
-        write(folder / "nvidia/gpus" / gpu["pci"] / "information", "\n".join(fields) + "\n")
+        write(directory / "nvidia/gpus" / gpu["pci"] / "information", "\n".join(fields) + "\n")
 
 
 def cpus_of(domain: int) -> list[int]:
@@ -88,7 +88,7 @@ def cpus_of(domain: int) -> list[int]:
 
 
 def make_pci_device(sysfs: Path, device: Node, vendor: str, pci_class: str) -> Path:
-    folder = sysfs.joinpath("devices", *device["upstream"], device["pci"])
+    directory = sysfs.joinpath("devices", *device["upstream"], device["pci"])
     cpus = device.get("cpus", cpus_of(device["numa"]))
     mask = sum(1 << cpu for cpu in cpus)
     facts = {"vendor": vendor, "class": pci_class, "numa_node": device["numa"]}
@@ -96,12 +96,12 @@ def make_pci_device(sysfs: Path, device: Node, vendor: str, pci_class: str) -> P
     words = reversed(range(0, max(cpus, default=0) + 1, 32))
     facts["local_cpus"] = ",".join(f"{mask >> at & 0xFFFFFFFF:08x}" for at in words)
     for name, value in facts.items():
-        write(folder / name, f"{value}\n")
+        write(directory / name, f"{value}\n")
     # NVIDIA's libraries look for their GPUs here. The header has the vendor at byte 0, and the class at byte 9.
     header = int(vendor, 16).to_bytes(2, "little") + bytes(7) + int(pci_class, 16).to_bytes(3, "little")
-    (folder / "config").write_bytes(header.ljust(256, b"\0"))
-    link(sysfs / "bus/pci/devices" / device["pci"], folder)
-    return folder
+    (directory / "config").write_bytes(header.ljust(256, b"\0"))
+    link(sysfs / "bus/pci/devices" / device["pci"], directory)
+    return directory
 
 
 def make_gpus(sysfs: Path, node: Node) -> None:
@@ -183,17 +183,17 @@ def make_slingshot_cards(sysfs: Path, node: Node) -> None:
             write(pci / f"net/hsn{number}/{name}", f"{value}\n")
 
 
-def make_cpus(folder: Path) -> None:
+def make_cpus(directory: Path) -> None:
     """Two sockets of one core, whatever the machine has, so that tests bind alike everywhere."""
     os.sched_setaffinity(0, {0, 1})
     for name in ("online", "possible", "present"):
-        write(folder / name, "0-1\n")
+        write(directory / name, "0-1\n")
     for cpu in (0, 1):
         facts = {"physical_package_id": cpu, "core_id": 0}
         for group in ("thread_siblings", "core_siblings", "core_cpus", "package_cpus"):
             facts |= {group: 1 << cpu, f"{group}_list": cpu}
         for name, value in facts.items():
-            write(folder / f"cpu{cpu}/topology/{name}", f"{value}\n")
+            write(directory / f"cpu{cpu}/topology/{name}", f"{value}\n")
 
 
 def make_sys(root: Path, node: Node) -> None:

@@ -59,7 +59,7 @@ class Machine:
         return 2 * local >= len(own) and all(cpu.socket in sockets for cpu in own)
 
     def description(self) -> Node:
-        """In the form of the files in nodes/. Each GPU has a network card beside it."""
+        """In the form of the files in nodes/. Each GPU has a NIC beside it."""
         cores = self.sizes.cache * self.cores_in_cache
         gpus, nics, gres_conf = [], [], []
         for minor, domain in enumerate(self.gpus):

@@ -25,17 +25,17 @@ KERNEL_OPTIONS = (
 
 
 def kernel() -> Path:
-    """Return the folder with Debian's kernel and a static busybox, unpacked on first use and not installed."""
-    folder = CACHE / "kernel"
-    if not (folder / ".ready").exists():
+    """Return the directory with Debian's kernel and a static busybox, unpacked on first use and not installed."""
+    directory = CACHE / "kernel"
+    if not (directory / ".ready").exists():
         depends = subprocess.check_output(["apt-cache", "depends", "linux-image-amd64"], text=True).split()
         with tempfile.TemporaryDirectory() as downloads:
             download = ["apt-get", "download", "busybox-static", depends[depends.index("Depends:") + 1]]
             sh_quietly("env", "-C", downloads, *download)
             for package in Path(downloads).iterdir():
-                sh_quietly("dpkg-deb", "-x", package, folder)
-        (folder / ".ready").touch()
-    return folder
+                sh_quietly("dpkg-deb", "-x", package, directory)
+        (directory / ".ready").touch()
+    return directory
 
 
 def apic_id(machine: Machine, cpu: Cpu) -> int:

@@ -48,7 +48,7 @@ def check_release(root: Path, release: str) -> None:
     if found != release:
         sys.exit(
             f"slurm-lab: {root} has Slurm {found}, not {release}; "
-            f"name a Debian suite that has {release} in SUITES of {__file__}, and remove that folder"
+            f"name a Debian suite that has {release} in SUITES of {__file__}, and remove that directory"
         )
 
 
@@ -71,12 +71,12 @@ def prepare_with_programs(release: str, kind: str = "programs") -> Path:
 
 
 def headers(release: str) -> Path:
-    """Return a folder holding only slurm/*.h of this release, for the compiler's -I."""
+    """Return a directory holding only slurm/*.h of this release, for the compiler's -I."""
     root = prepare(release)
-    folder = root / "slurm-headers"
-    if not folder.exists():
-        shutil.copytree(root / "usr/include/slurm", folder / "slurm")
-    return folder
+    directory = root / "slurm-headers"
+    if not directory.exists():
+        shutil.copytree(root / "usr/include/slurm", directory / "slurm")
+    return directory
 
 
 def library(name: str) -> Path:
@@ -91,10 +91,10 @@ def library(name: str) -> Path:
 
 def source(release: str) -> Path:
     """Return Debian's source package of this release, unpacked and configured."""
-    folder = CACHE / f"{release}-source"
-    if not (folder / ".ready").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+    directory = CACHE / f"{release}-source"
+    if not (directory / ".ready").exists():
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
         with tempfile.TemporaryDirectory() as scratch:
             root = prepare(release)
             line = (root / "etc/apt/sources.list").read_text()
@@ -104,7 +104,7 @@ def source(release: str) -> Path:
             apt = ["env", "-C", scratch, "apt-get", *(f"-oDir::{key}={scratch}/{to}" for key, to in places.items())]
             sh_quietly(*apt, "update")
             sh_quietly(*apt, "source", "--download-only", "slurm-wlm")
-            sh("tar", "--strip-components=1", "-C", folder, "-xf", *Path(scratch).glob("*.orig.tar.*z*"))
-        sh_quietly("env", "-C", folder, "./configure", "--disable-dependency-tracking", "--without-munge")
-        (folder / ".ready").touch()
-    return folder
+            sh("tar", "--strip-components=1", "-C", directory, "-xf", *Path(scratch).glob("*.orig.tar.*z*"))
+        sh_quietly("env", "-C", directory, "./configure", "--disable-dependency-tracking", "--without-munge")
+        (directory / ".ready").touch()
+    return directory

@@ -61,77 +61,77 @@ def download_amd(scratch: Path, _: Path) -> None:
     sh_quietly(*apt, "download", *(line.split()[1] for line in plan.splitlines() if line.startswith("Inst ")))
 
 
-def build_amd(folder: Path) -> None:
+def build_amd(directory: Path) -> None:
     # The kernel's header asks for one of libdrm's, and needs only the kernel's types from it.
-    write(folder / "include/drm/drm.h", "#include <linux/types.h>\n")
-    (folder / "links/0").mkdir(parents=True, exist_ok=True)
-    flags = ["-shared", "-fPIC", f"-I{folder}/include", f'-DONE_LINK="{AMD}/links"']
-    sh("cc", *flags, HERE / "amd/kfd-driver.c", "-o", folder / "kfd.so")
+    write(directory / "include/drm/drm.h", "#include <linux/types.h>\n")
+    (directory / "links/0").mkdir(parents=True, exist_ok=True)
+    flags = ["-shared", "-fPIC", f"-I{directory}/include", f'-DONE_LINK="{AMD}/links"']
+    sh("cc", *flags, HERE / "amd/kfd-driver.c", "-o", directory / "kfd.so")
     loader = f"-Wl,--dynamic-linker={AMD_LIBRARIES}/ld-linux-x86-64.so.2"
-    sh("cc", HERE / "amd/hip-devices.c", loader, "-o", folder / "ask-hip")
-    write(folder / "hip-devices", f"#!/bin/sh\n{WITH_HIP} exec {AMD}/ask-hip\n")
-    (folder / "hip-devices").chmod(0o755)
+    sh("cc", HERE / "amd/hip-devices.c", loader, "-o", directory / "ask-hip")
+    write(directory / "hip-devices", f"#!/bin/sh\n{WITH_HIP} exec {AMD}/ask-hip\n")
+    (directory / "hip-devices").chmod(0o755)
 
 
-def download_nvidia(scratch: Path, folder: Path) -> None:
+def download_nvidia(scratch: Path, directory: Path) -> None:
     """The driver's structures change between versions, so the programs and the headers come from one suite."""
     apt = apt_get(scratch, "24.11")
     sh_quietly(*apt, "download", "libcuda1", "libnvidia-ml1", "nvidia-smi", "nvidia-cuda-mps")
     sh_quietly(*apt, "source", "--download-only", "nvidia-open-gpu-kernel-modules")
-    (folder / "source").mkdir()
+    (directory / "source").mkdir()
     wanted = ["--wildcards", *(f"*/{directory}" for directory in NVIDIA_HEADERS)]
-    sh("tar", "--strip-components=1", "-C", folder / "source", "-xf", *scratch.glob("*.orig.tar.*z"), *wanted)
+    sh("tar", "--strip-components=1", "-C", directory / "source", "-xf", *scratch.glob("*.orig.tar.*z"), *wanted)
 
 
-def build_nvidia(folder: Path) -> None:
-    (library,) = folder.rglob("libcuda.so.*.*")
+def build_nvidia(directory: Path) -> None:
+    (library,) = directory.rglob("libcuda.so.*.*")
     flags = ["-shared", "-fPIC", "-fvisibility=hidden", "-Wall", "-Werror"]
     flags += [f'-DDRIVER_VERSION="{library.name.removeprefix("libcuda.so.")}"']
-    flags += [f"-isystem{folder}/source/{directory}" for directory in NVIDIA_HEADERS]
-    sh("cc", *flags, *sorted(HERE.glob("nvidia/driver/*.c")), "-o", folder / "driver.so")
+    flags += [f"-isystem{directory}/source/{headers}" for headers in NVIDIA_HEADERS]
+    sh("cc", *flags, *sorted(HERE.glob("nvidia/driver/*.c")), "-o", directory / "driver.so")
     # It loads the stand-in itself, so that it also works in a container.
-    linking = [f"-L{folder}", "-Wl,--no-as-needed", "-l:driver.so", f"-Wl,-rpath={NVIDIA}:{NVIDIA_LIBRARIES}"]
-    sh("cc", HERE / "nvidia/cuda-devices.c", *linking, "-o", folder / "cuda-devices")
+    linking = [f"-L{directory}", "-Wl,--no-as-needed", "-l:driver.so", f"-Wl,-rpath={NVIDIA}:{NVIDIA_LIBRARIES}"]
+    sh("cc", HERE / "nvidia/cuda-devices.c", *linking, "-o", directory / "cuda-devices")
 
 
 def cached(vendor: str, download: Callable[[Path, Path], None], build: Callable[[Path], None]) -> Path:
     """The vendor's directory in the cache. It is downloaded once, and built again whenever our sources change."""
-    folder = CACHE / vendor
-    if not (folder / ".ready").exists():
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+    directory = CACHE / vendor
+    if not (directory / ".ready").exists():
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
         with tempfile.TemporaryDirectory() as scratch:
-            download(Path(scratch), folder)
+            download(Path(scratch), directory)
             for package in Path(scratch).glob("*.deb"):
-                sh("dpkg", "-x", package, folder)
-        (folder / ".ready").touch()
+                sh("dpkg", "-x", package, directory)
+        (directory / ".ready").touch()
     sources = b"".join(file.read_bytes() for file in [Path(__file__), *sorted(HERE.glob(f"{vendor}/**/*.[ch]"))])
-    stamp = folder / f".built-{hashlib.sha256(sources).hexdigest()[:12]}"
+    stamp = directory / f".built-{hashlib.sha256(sources).hexdigest()[:12]}"
     if not stamp.exists():
-        for older in folder.glob(".built-*"):
+        for older in directory.glob(".built-*"):
             older.unlink()
-        build(folder)
+        build(directory)
         stamp.touch()
-    return folder
+    return directory
 
 
 def prepare_vendors(node: Node) -> dict[str, Path]:
     """The directories that the node's GPUs need, by their path inside the lab."""
-    folders = {}
+    directories = {}
     if gpus_of(node, "amd"):
-        folders[AMD] = cached("amd", download_amd, build_amd)
+        directories[AMD] = cached("amd", download_amd, build_amd)
     if gpus_of(node, "nvidia"):
-        folders[NVIDIA] = cached("nvidia", download_nvidia, build_nvidia)
-    return folders
+        directories[NVIDIA] = cached("nvidia", download_nvidia, build_nvidia)
+    return directories
 
 
 def add_vendors(root: Path, node: Node) -> None:
-    folders = prepare_vendors(node)
-    for inside, folder in folders.items():
-        mount(root / inside.lstrip("/"), "--bind", "--read-only", folder)
-    if AMD in folders:
+    directories = prepare_vendors(node)
+    for inside, directory in directories.items():
+        mount(root / inside.lstrip("/"), "--bind", "--read-only", directory)
+    if AMD in directories:
         (root / "usr/bin/hip-devices").symlink_to(f"{AMD}/hip-devices")
-    if NVIDIA in folders:
+    if NVIDIA in directories:
         preload(root, f"{NVIDIA}/driver.so")
         for program in NVIDIA_PROGRAMS:
             (root / "usr/bin" / Path(program).name).symlink_to(f"{NVIDIA}/{program}")

@@ -188,7 +188,7 @@ def test_under_either_usual_header_a_recipe_is_right_or_told_and_doctor_is_quiet
             # Fewer tasks on each GPU are right too, as long as none idles.
             is_lighter = "=8 " in printed(title) and sorted(cluster.uses(other) * 2) == sorted(cluster.uses(right))
             is_right = is_lighter or sorted(cluster.uses(other)) == sorted(cluster.uses(right))
-            assert is_right or "the job's header overrides" in other.err, (title, header)
+            assert is_right or "the #SBATCH lines override" in other.err, (title, header)
         doctored = re.sub(r"(--gpu-remap\S*) ", r"\1 gpu-remap doctor -- ", printed(title))
         said = submit(cluster, doctored).out
         assert "no finding" in said and "remedy" not in said, title

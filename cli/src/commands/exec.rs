@@ -26,7 +26,7 @@ const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Exec {
-    #[arg(long, value_name = "WORD,...", help = format!("{VALUE_HELP} {DEFAULT}"), long_help = format!("{VALUE_LONG_HELP}\n\n{DEFAULT}"))]
+    #[arg(long, value_name = "MODE,OPTION,...", help = format!("{VALUE_HELP} {DEFAULT}"), long_help = format!("{VALUE_LONG_HELP}\n\n{DEFAULT}"))]
     pub remap: Option<Request>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]

@@ -1,4 +1,4 @@
-//! The verbs, each with its own arguments. Help, man pages and completions all come from here.
+//! The subcommands, each with its arguments. The help, the man pages and the completions are all generated from here.
 
 mod check;
 mod doctor;
@@ -22,7 +22,7 @@ use crate::output;
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), env!("BUILD_ID"));
 const VALUE_HELP: &str = "One of repair, by-rank, per-task, auto, off, audit, and any of cpus, nic, torch, mps, spare-first, spare-last, local-rank, uuid, verbose, strict";
 const VALUE_LONG_HELP: &str = "\
-At most one mode and any options, with commas between.
+At most one mode and any options, separated by commas.
 
 Modes:
   repair      Each task sees exactly the GPUs that its Slurm flags asked for.
@@ -31,15 +31,15 @@ Modes:
   auto        per-task for a step with a GPU binding, and by-rank for any other; repair where
               that would change how many GPUs a task sees.
   off         Each task keeps what Slurm set.
-  audit       The same. The plugin logs each step that a site's default=repair would change.
+  audit       Like off. The plugin logs each step that a site's default=repair would change.
 
 Options:
   cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
-  nic         Point UCX, MVAPICH or Slingshot at the nearest network cards.
+  nic         Point UCX, MVAPICH or Slingshot at the nearest NICs.
   torch       Export LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
   mps         With per-task: the tasks that share an NVIDIA GPU get one MPS daemon for it.
   spare-first With per-task: the first tasks on a node need no GPU, as many as an even division leaves over.
-  spare-last  The same for the last.
+  spare-last  Like spare-first, for the last tasks on a node.
   local-rank  Export LOCAL_RANK, the position of the task's own GPU.
   uuid        Name GPUs by UUID.
   verbose     Print each task's mapping.
@@ -51,7 +51,7 @@ Options:
     name = "gpu-remap",
     version = VERSION,
     after_help = OVERVIEW,
-    after_long_help = format!("{OVERVIEW}\n\nThe words of --gpu-remap=WORD,... and --remap\n\n{VALUE_LONG_HELP}\n\n{PLUGIN_ARGUMENTS}"),
+    after_long_help = format!("{OVERVIEW}\n\nThe value of --gpu-remap=MODE,OPTION,... and --remap\n\n{VALUE_LONG_HELP}\n\n{PLUGIN_ARGUMENTS}"),
 )]
 pub struct Arguments {
     #[command(subcommand)]
@@ -61,7 +61,7 @@ pub struct Arguments {
 const PLUGIN_ARGUMENTS: &str = "\
 The plugin's arguments, on its line in plugstack.conf:
   default=MODE      For steps that do not pass the flag: repair, audit or off.
-  gres_conf=PATH    The gres.conf to read where slurmd's own list of GPUs is not at hand.";
+  gres_conf=PATH    The gres.conf to read if slurmd's own list of GPUs is not available.";
 const OVERVIEW: &str = "\
 Examples:
   gpu-remap explain                             the defect, and its repair
@@ -136,12 +136,12 @@ Example:
         /// The shell
         shell: Shell,
     },
-    /// Write the man pages into a folder
+    /// Write the man pages into a directory
     #[command(after_help = "\
 Example:
   gpu-remap man ~/.local/share/man/man1")]
     Man {
-        /// The folder
+        /// The directory
         #[arg(value_hint = ValueHint::DirPath)]
         directory: PathBuf,
     },

@@ -93,7 +93,7 @@ fn settings(runtime: Option<&str>, count: usize, uuid: Option<&str>) -> Vec<Sett
             lists.iter().map(setting).collect()
         };
     if runtime == Some("Level Zero") {
-        // It crashes on a mask that selects nothing. A number for a tile may be beyond the cards.
+        // It crashes on a mask that selects nothing. A number for a tile may be beyond the whole GPUs.
         let flat = [("ZE_FLAT_DEVICE_HIERARCHY", "FLAT")];
         let composite = [("ZE_FLAT_DEVICE_HIERARCHY", "COMPOSITE")];
         let for_cards = [String::new(), "0".to_owned(), "0.0".to_owned(), backwards];

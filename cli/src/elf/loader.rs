@@ -49,7 +49,7 @@ impl Loader {
 
     /// What a program has when it starts.
     pub fn start(&self, program: Elf) -> Closure {
-        // $ORIGIN is the folder behind any links.
+        // $ORIGIN is the directory behind any links.
         let path = program.path.canonicalize().unwrap_or(program.path.clone());
         let mut closure = Closure::default();
         if program.has_auditor {

@@ -57,7 +57,8 @@ fn resolves(name: &str) -> bool {
     (name, 0).to_socket_addrs().is_ok()
 }
 
-/// On more than two nodes they do not tell: a step with several components looks just like one with a single one.
+/// On more than two nodes the variables are not enough, because they do not show whether the step has several
+/// components.
 fn first_node_by_variables(env: &Environment) -> Option<String> {
     let nodes = env.get("SLURM_STEP_NODELIST")?;
     let own = env.get("SLURMD_NODENAME")?;

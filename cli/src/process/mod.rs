@@ -58,13 +58,13 @@ pub fn add_cpus(probe: &Probe, process: &Process, here: &mut NodeView) {
     }
 }
 
-/// With all that the drivers say of every GPU, unless one that this process cannot open is sick.
+/// Reads every GPU. If that fails, reads only the accessible GPUs, since another job's GPU may be faulty.
 pub fn node_view(probe: &Probe, process: &Process) -> Result<NodeView, Error> {
     let gpus = probe.gpus().or_else(|_| probe.gpus_in_reach(|_| true))?;
     gather(probe, process, gpus, false)
 }
 
-/// With no more than a mapping needs, which depends on whether tasks are to be `placed`.
+/// Reads only what a mapping needs. That depends on whether the tasks will be `placed`.
 pub fn node_view_in_reach(
     probe: &Probe,
     process: &Process,

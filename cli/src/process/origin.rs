@@ -31,7 +31,7 @@ pub fn task_environment() -> Option<Environment> {
     environment_of(lineage().find(|pid| is_task(*pid))?)
 }
 
-/// The nearest ancestor that is not that worker too, as a wrapper script would be.
+/// The launcher's PID: the nearest ancestor that lacks the worker's variables. This skips wrapper scripts.
 pub(super) fn launcher_of(worker: Worker) -> Option<u32> {
     let at_start = task_environment().unwrap_or_default();
     let is_worker = |pid: u32| {

@@ -70,7 +70,7 @@ impl Runtime {
             .find(|(file, cause)| !cause.starts_with(**file));
         let (_, cause) = telling.unwrap_or(&causes[0]);
         Err(format!(
-            "no {} library can be loaded ({cause}); load its module, or add its folder to LD_LIBRARY_PATH",
+            "no {} library can be loaded ({cause}); load its module, or add its directory to LD_LIBRARY_PATH",
             self.name
         ))
     }

@@ -14,7 +14,7 @@ const SELECTORS: [&str; 4] = [
     "ZE_AFFINITY_MASK",
     "GPU_DEVICE_ORDINAL",
 ];
-/// All that the test reads of a task's environment.
+/// The only variables of a task that the default reads.
 pub const TASK_VARIABLES: [&str; 7] = [
     SELECTORS[0],
     SELECTORS[1],
@@ -25,7 +25,7 @@ pub const TASK_VARIABLES: [&str; 7] = [
     "SLURM_SHARDS_ON_NODE",
 ];
 
-/// What Slurm said of the step before it wrote each task's variables.
+/// The step's variables and settings, saved before Slurm writes each task's variables.
 pub(super) struct StepLists {
     pub gpus: GresSet,
     env: Environment,
@@ -86,7 +86,8 @@ impl StepLists {
                 Confinement::Job(node)
             }
             Some(_) => Confinement::Step,
-            // Without Slurm's private list of devices, the numbers still tell: Slurm counts a confined step's from 0.
+            // Slurm's private list of devices is not available. But Slurm numbers a confined step's GPUs from 0, so the
+            // numbers show the confinement.
             None if lists().any(|list| list == listed(0..gpus.len())) => {
                 if gpus.counts_from_zero() {
                     Confinement::Unknown
@@ -182,7 +183,8 @@ impl StepLists {
         }
     }
 
-    /// Slurm takes a bound task to be confined to its own GPUs, and so gives every task the first positions.
+    /// Only the job is confined. Slurm assumes that each bound task is confined too, and so gives every task the first
+    /// positions.
     fn in_the_jobs_cgroup(
         &self,
         rank: usize,
@@ -254,7 +256,7 @@ impl StepLists {
         task.get(name) == named || (entries.is_some() && task.get(name) == entries.as_deref())
     }
 
-    /// Those of `positions` that this `value` of a variable leaves out. A variable that is not set leaves out none.
+    /// The `positions` that are missing from this `value` of a variable. If the variable is not set, none is missing.
     fn lost(&self, name: &str, value: Option<&str>, positions: &[usize]) -> Vec<usize> {
         let is_lost = |position: &usize| match (value, self.entries(name, &[*position])) {
             (Some(value), Some(own)) => value.split(',').all(|entry| entry != own),

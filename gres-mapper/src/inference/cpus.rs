@@ -1,11 +1,11 @@
-//! The CPUs that a process may share out with its peers. All of them must arrive at the same set.
+//! The CPUs that `exec` may distribute among a node's tasks. Every task must compute the same set.
 
 use super::node_view::NodeView;
 use crate::placement::of_some_gpus;
 use crate::slurm::{CpuFacts, drop_withheld_threads, threads_per_core};
 use crate::{CpuSet, Environment, GresIndex, Step, StepKind};
 
-/// Gives a step, whose tasks' affinities are known, as many CPUs as can be proved to be its own.
+/// Fills in the step's CPUs. It includes only the CPUs that certainly belong to the step.
 pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
     // Slurm's masks lie within the step, but under `--cpu-bind=cores` they may be only a small part of it.
     let masks: CpuSet = step.task_cpus().iter().flat_map(CpuSet::iter).collect();
@@ -37,9 +37,9 @@ pub(super) fn describe(step: &mut Step, env: &Environment, here: &NodeView) {
     drop_withheld_threads(step, &here.node);
 }
 
-/// A task can tell only that its job has all the node's CPUs, or no more than its step.
+/// The job's CPUs. A task can know them only if the job has all the node's CPUs, or exactly the step's.
 fn of_job(env: &Environment, here: &NodeView) -> Option<CpuSet> {
-    // As in `32(x2),16`. Which of those is this node's is not told.
+    // The value looks like `32(x2),16`, and does not say which count is this node's.
     let counts = env.get("SLURM_JOB_CPUS_PER_NODE")?.split(',');
     let least = counts
         .filter_map(|count| count.split('(').next()?.parse().ok())
@@ -54,7 +54,8 @@ fn of_job(env: &Environment, here: &NodeView) -> Option<CpuSet> {
         .or(if_within(&here.cpus.cpuset, least).filter(|cpus| Some(cpus.len() as usize) == least))
 }
 
-/// Gives the step of a launcher's workers that launcher's CPUs. Its Slurm task has the GPUs `step_gpus`.
+/// Fills in the CPUs that a launcher's workers may use. `step_gpus` are the GPUs of the Slurm task that runs the
+/// launcher.
 pub(super) fn describe_workers(
     step: &mut Step,
     step_gpus: &[GresIndex],
@@ -76,7 +77,7 @@ pub(super) fn describe_workers(
         .first_threads(&within, threads_per_core(env))
         .non_empty();
 
-    // Other launchers may have the same CPUs, and the GPUs that this one was not given.
+    // If a script gave this launcher only some GPUs, other launchers may use the other GPUs and the same CPUs.
     let locality =
         |index: &GresIndex| Some(&node.gpu_of(node.gres.get(index.0 as usize)?)?.locality);
     let Some(localities) = step_gpus.iter().map(locality).collect::<Option<Vec<_>>>() else {
@@ -97,7 +98,7 @@ pub(super) fn describe_workers(
     }
 }
 
-/// `cpus` are a limit that Slurm may or may not have set. It has, if they are no more than it `counted`.
+/// Returns `cpus` if Slurm has set that limit. A set with more CPUs than Slurm `counted` is not Slurm's.
 fn if_within(cpus: &CpuSet, counted: Option<usize>) -> Option<CpuSet> {
     (1..=counted?)
         .contains(&(cpus.len() as usize))

@@ -1,4 +1,5 @@
-//! The GPUs that a process shares out with its peers: its Slurm step's, its launcher's or its workstation's.
+//! Finds the GPUs to distribute among a process and its peers: those of the Slurm step, the launcher or the
+//! workstation.
 
 use super::inferred::Inferred;
 use super::node_view::{HostFacts, NodeView};
@@ -9,7 +10,7 @@ use crate::{
 };
 
 impl Process {
-    /// The step and the task that this process is to be mapped as on the node `here`, with what its script chose.
+    /// Describes this process as a task of a step, and keeps any choice of GPUs that its script has made.
     fn as_chosen(&self, here: &NodeView, request: Request) -> Result<Inferred, Error> {
         if request.spare_first() && self.local_size() == 0 {
             let cause = "spare-first needs the number of this node's workers";
@@ -18,7 +19,7 @@ impl Process {
         self.verify_lists(here)?;
         let mut inferred = self.as_task(here)?;
         if request.spare_last() && self.local_size() == 0 {
-            // A worker whose rank is beyond the GPUs is taken for the last one.
+            // The number of workers is unknown. Treat a worker whose rank exceeds the GPUs as the last worker.
             inferred.task.rank = self.local_rank();
             inferred.step.tasks = inferred.step.tasks.max(self.local_rank() + 1);
         }
@@ -32,7 +33,8 @@ impl Process {
         Ok(inferred)
     }
 
-    /// The same where the node cannot be read. Only an unbound task's variables list its step's GPUs.
+    /// Describes this process when the node cannot be read. Then only an unbound task knows its step's GPUs, from its
+    /// variables.
     fn as_unread(&self) -> Inferred {
         let task = Task::new(self.local_rank(), Vec::new(), self.env.clone());
         let mut step = Step::new(GresSet::default(), self.local_size());
@@ -52,7 +54,7 @@ impl Process {
         inferred
     }
 
-    /// What becomes of this process on the node `here`, or on one that could not be read.
+    /// Maps this process. `here` is the node, or the reason why it could not be read.
     pub fn outcome(
         &self,
         here: Result<&NodeView, Error>,
@@ -88,7 +90,7 @@ impl Process {
         outcome
     }
 
-    /// The step and the task that this process is to be mapped as.
+    /// Describes this process as a task of a step.
     pub fn as_task(&self, here: &NodeView) -> Result<Inferred, Error> {
         let Some(worker) = self.worker else {
             return self.as_lone_or_slurm_task(here);
@@ -98,7 +100,7 @@ impl Process {
             None => self.launchers_gpus(here)?,
         };
         let (size, rank) = match worker.size {
-            // However many the workers are, they take the GPUs in turn.
+            // The number of workers is unknown, so they take the GPUs in turn.
             0 => (
                 shared_gpus.len().max(1),
                 worker.rank % shared_gpus.len().max(1),
@@ -138,7 +140,7 @@ impl Process {
         ))
     }
 
-    /// The GPUs that the launcher had, before its script chose among them.
+    /// The GPUs of the Slurm task that runs the launcher.
     fn of_slurm_task(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
         if let Some(record) = &self.record {
             return Ok(record.seen.to_vec());
@@ -150,7 +152,7 @@ impl Process {
             .to_vec())
     }
 
-    /// The GPUs that the launcher had, less any that its script hid.
+    /// The launcher's GPUs: those of its Slurm task, without any that a script has hidden.
     fn launchers_gpus(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
         let step_gpus = self.of_slurm_task(here)?;
         if !self.restored.is_empty()
@@ -164,7 +166,7 @@ impl Process {
             .unwrap_or(step_gpus))
     }
 
-    /// Whether the list of a task that holds `step_gpus` is still Slurm's, which may have lost some of them.
+    /// Whether the task's GPU variable still has Slurm's value. That value may lack some of `step_gpus`.
     fn has_slurms_list(&self, here: &NodeView, step_gpus: &[GresIndex]) -> bool {
         let (Some(task), Some(vendor)) = (&self.slurm, here.vendor()) else {
             return false;
@@ -179,7 +181,7 @@ impl Process {
             .filter(|position| step_gpus.contains(&GresIndex(*position)))
             .collect::<List<_>>()
             .to_string();
-        // A script that gives each of the node's launchers its share may hit on the same list.
+        // A script that divides the GPUs among several launchers can write the same list by chance.
         let is_a_share = task.tasks > 1 && list.split(',').count() * task.tasks == step_gpus.len();
         let is_bound = self.env.get("SLURMD_TRES_BIND").is_some();
         list == positions.collect::<List<_>>().to_string()
@@ -209,7 +211,7 @@ impl Process {
         env
     }
 
-    /// Process `rank` of `size` that share `shared_gpus`, outside Slurm.
+    /// Describes process `rank` of `size` processes that divide `shared_gpus` among themselves.
     fn sharing(
         &self,
         shared_gpus: Vec<GresIndex>,
@@ -221,7 +223,7 @@ impl Process {
         step.kind = StepKind::Standalone;
         step.cpus.allocated = here.cpus.own.clone().non_empty();
         step.env = self.without_leftovers();
-        // What these choose is in the pool already.
+        // `shared_gpus` already reflects these variables.
         for selector in Selector::ALL {
             step.env.set(selector.name(), None);
         }

@@ -20,8 +20,8 @@ pub struct ExpectedGpu<'a> {
 }
 
 impl Process {
-    /// What a mapping left the process seeing, or else what `repair` would. `None` outside a job, and
-    /// where a container tells too little.
+    /// The GPUs that the process should see: those of its mapping, or else those of `repair`. `None` outside a job, and
+    /// in a container that hides too much.
     pub fn expected<'a>(&self, here: &'a NodeView) -> Result<Option<Vec<ExpectedGpu<'a>>>, Error> {
         if self.slurm.is_none() {
             return Ok(None);
@@ -36,7 +36,8 @@ impl Process {
         if let Some(record) = self.own_record() {
             inferred.overrides.bound_gpus = Some(record.seen.to_vec());
         }
-        // A lone task may choose any of its GPUs. Several tasks that have each chosen some are judged together.
+        // A node's only task may choose any of its GPUs. The choices of several tasks are judged together, by the
+        // caller.
         if chosen.is_some() && inferred.step.keeps_all_gpus() {
             inferred.overrides.bound_gpus = chosen;
         }
@@ -56,7 +57,8 @@ impl Process {
         Ok(Some(expected))
     }
 
-    /// A mapping names its GPUs. Otherwise those that can be opened are the task's, unless they are too many.
+    /// Without `slurm.conf`, use the GPUs that a mapping recorded. Otherwise use the accessible GPUs, unless there are
+    /// more than the step has.
     fn expected_without_files<'a>(
         &self,
         here: &'a NodeView,
@@ -87,7 +89,7 @@ impl Process {
                     .copied()
                     .filter(|gpu| address.parse() == Ok(gpu.pci))
                     .collect();
-                // The partitions of a card have one address.
+                // The partitions of a GPU have one address.
                 (fitting.len() == 1).then(|| expected(Some(*index), fitting[0]))
             });
             return Ok(named.collect());
@@ -103,7 +105,7 @@ impl Process {
         ))
     }
 
-    /// The variables that select its GPUs and do not hold what Slurm or a mapping would write.
+    /// The GPU variables whose values come neither from Slurm nor from a mapping.
     pub fn changed_selectors(&self, here: &NodeView) -> Vec<Selector> {
         let Some(vendor) = here.vendor() else {
             return Vec::new();
@@ -161,7 +163,7 @@ impl Process {
         copy.filter(|_| is_amiss)
     }
 
-    /// Whether HIP's list is a copy of the one that it indexes, and so is applied twice.
+    /// Whether `HIP_VISIBLE_DEVICES` is a copy of `ROCR_VISIBLE_DEVICES`. HIP then applies the list twice.
     pub fn has_copy_of_rocr(&self, here: &NodeView) -> bool {
         let Some(list) = self.env.get(Selector::Rocr.name()) else {
             return false;
@@ -173,7 +175,7 @@ impl Process {
         here.vendor() == Some(Vendor::Amd) && is_copy && !is_harmless && !list.is_empty()
     }
 
-    /// The GPUs that its program is expected to use, of those that it has now, and how near them it runs.
+    /// The GPUs that the program is expected to use, and how near them the process runs.
     pub fn own_gpus<'a>(&'a self, here: &'a NodeView) -> (Vec<&'a Gpu>, Option<Nearness>) {
         let (step, shared) = match self.as_task(here) {
             Ok(mut inferred) => {
@@ -199,8 +201,8 @@ impl Process {
     }
 }
 
-/// Whether tasks that each see these of `count` GPUs have shared them out: every task has one, and
-/// they double up no more than they must. `seen` may lack some of the node's `tasks`.
+/// Whether the tasks have divided `count` GPUs fairly: every task has a GPU, and no GPU has more tasks than necessary.
+/// `seen` has the GPUs that each task sees, and may lack some of the node's `tasks`.
 pub fn are_distributed<T: Ord>(seen: &[Vec<T>], tasks: usize, count: usize) -> bool {
     let mut tasks_on: BTreeMap<&T, usize> = BTreeMap::new();
     for gpu in seen.iter().flatten() {

@@ -1,4 +1,4 @@
-//! A process as a task: the facts that the plugin has from `slurmstepd`, inferred from inside.
+//! Infers, from inside a task, the facts that the plugin gets from `slurmstepd`.
 //!
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
@@ -29,13 +29,13 @@ use crate::{Change, Environment};
 pub struct Process {
     /// Its environment.
     pub env: Environment,
-    /// What was changed in `env`, where a launcher brought it from another node.
+    /// The variables that were corrected in `env`, because a launcher had copied them from another node.
     pub restored: Vec<Change>,
     /// `None` outside a Slurm job.
     pub slurm: Option<SlurmTask>,
     /// What the plugin or an earlier `exec` did in this very task.
     pub record: Option<Record>,
-    /// Its place under `mpirun` or `torchrun`.
+    /// Its rank under `mpirun` or `torchrun`.
     pub worker: Option<Worker>,
 }
 
@@ -45,7 +45,7 @@ impl Process {
         Self::in_task(env, slurm, &Environment::default())
     }
 
-    /// The same, where it is known that the task began with the environment `at_start`.
+    /// Like [`Self::of`], where the Slurm task's first environment, `at_start`, is known.
     pub fn in_task(mut env: Environment, slurm: Option<SlurmTask>, at_start: &Environment) -> Self {
         let record = Record::read(&env).filter(|record| record.is_from_task(&env));
         // A launcher's variables count only if the launcher runs inside the task. Others were inherited.
@@ -78,12 +78,12 @@ impl Process {
             .filter(|record| Worker::in_record(record) == self.worker)
     }
 
-    /// Whether `srun` had the plugin and the node did not, which would have removed this variable.
+    /// Whether `srun` has the plugin and this node lacks it. A node's plugin removes this variable.
     pub fn lacks_plugin(&self) -> bool {
         self.slurm.is_some() && self.env.get(Forwarded::EXPECTED).is_some()
     }
 
-    /// Its environment, less what any mapping has added for its own sake.
+    /// Its environment without the variables that a mapping added.
     pub fn without_own_mapping(&self) -> Environment {
         self.env.with(&after_launch(&self.env))
     }

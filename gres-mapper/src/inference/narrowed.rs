@@ -17,7 +17,7 @@ struct WholeTask {
 }
 
 impl Process {
-    /// The variables that select its GPUs and hold what a script put there.
+    /// The GPU variables that a script has changed.
     pub(super) fn scripts_selectors(&self, here: &NodeView) -> Vec<Selector> {
         let mut changed = self.changed_selectors(here);
         changed.retain(|selector| self.slurm.is_some() && !is_ours(&self.env, selector.name()));
@@ -38,7 +38,7 @@ impl Process {
         })
     }
 
-    /// The GPUs that `env` selects, if it names only those `step_gpus`.
+    /// The GPUs that `env` selects. `None` if it selects any GPU outside `step_gpus`.
     fn selected_among(
         &self,
         step_gpus: &[GresIndex],
@@ -55,8 +55,8 @@ impl Process {
         by_device.or_else(|| self.visible(here).filter(is_held))
     }
 
-    /// The GPUs that the variables select, if a script has made them a part of the task's own, or another order.
-    /// A worker's are its launcher's choice, and are shared out.
+    /// The GPUs that a script has chosen, if it has narrowed or reordered the task's list. `None` for a worker, because
+    /// its list is the launcher's and must still be distributed.
     pub(super) fn narrowed(&self, here: &NodeView, inferred: &Inferred) -> Option<Vec<GresIndex>> {
         if self.slurm.is_none() || self.worker.is_some() {
             return None;
@@ -66,7 +66,7 @@ impl Process {
             .as_ref()
             .is_some_and(|record| record.bound.len() < record.shared_gpus.len());
         if was_narrowed && Binding::of_task(&inferred.task.env) == Binding::None {
-            // An earlier `exec` found it so.
+            // An earlier `exec` in this task recorded the script's choice.
             return self.visible(here);
         }
         if self.scripts_selectors(here).is_empty() {
@@ -78,7 +78,7 @@ impl Process {
         (!has_all_devices || chosen != *whole.gpus).then_some(chosen)
     }
 
-    /// Fails if a script has named a GPU beyond the Slurm task's. Which one it meant cannot be told.
+    /// Fails if a script has named a GPU that the task does not have. We cannot know which GPU the script meant.
     pub(super) fn verify_lists(&self, here: &NodeView) -> Result<(), Error> {
         let changed = self.scripts_selectors(here);
         // On the other nodes of MPICH's mpirun, the lists are the first node's.
@@ -89,7 +89,7 @@ impl Process {
         let Some(whole) = self.whole(here, &inferred) else {
             return Ok(());
         };
-        // Slurm's own variables may have the defect, so the script's are tried on the repaired ones.
+        // Slurm's own variables may be wrong, so apply the script's values on top of the repaired ones.
         let repaired = &whole.env;
         let mut tried = repaired.clone();
         let mut lists = Vec::new();

@@ -4,13 +4,13 @@ use super::peers::PeerSummary;
 use crate::runtime::{View, invalid_device_order};
 use crate::{CpuSet, DeviceFile, Environment, FirstNode, MpsFacts, Node, Vendor};
 
-/// The node, and what of it this process can open.
+/// The node, as this process sees it.
 pub struct NodeView {
     /// The node, as Slurm's files describe it.
     pub node: Node,
     /// The device files that the process can open.
     pub open: Vec<DeviceFile>,
-    /// A device file of Slurm's that is not there, if none is: the process is in a container without GPUs.
+    /// One of Slurm's device files, if none of them exists. The process is then in a container without GPUs.
     pub absent: Option<DeviceFile>,
     /// False in a container that lacks Slurm's files. The node's GRES indices then mean nothing.
     pub has_slurm_files: bool,
@@ -18,7 +18,7 @@ pub struct NodeView {
     pub peers: PeerSummary,
     /// The CPUs that are online, if tasks are bound to some or are to be.
     pub online: CpuSet,
-    /// What bounds its CPUs, if that was asked for.
+    /// The limits on the process's CPUs. They are read only if a mapping needs them.
     pub cpus: CpuView,
 }
 
@@ -31,16 +31,16 @@ pub struct HostFacts {
     pub first_node: Option<FirstNode>,
     /// The path of `apptainer.env`.
     pub env_file: Option<String>,
-    /// What it has found of MPS.
+    /// What the process knows about MPS daemons.
     pub mps: MpsFacts,
 }
 
-/// The CPUs that a process and those around it have. What is not known is empty.
+/// The limits on a process's CPUs. A set that is not known is empty.
 #[derive(Default)]
 pub struct CpuView {
     /// Its affinity.
     pub own: CpuSet,
-    /// Those that its cgroup allows.
+    /// The CPUs that its cgroup allows.
     pub cpuset: CpuSet,
     /// The affinity of the `mpirun` or `torchrun` that started it.
     pub launchers: CpuSet,
@@ -84,7 +84,7 @@ impl NodeView {
         view
     }
 
-    /// What that runtime lists for a process with this environment.
+    /// The devices that the node's runtime lists for a process with this environment.
     pub fn view<'a>(&'a self, env: &'a Environment) -> View<'a> {
         View::new(
             &self.node,

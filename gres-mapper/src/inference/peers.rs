@@ -1,4 +1,5 @@
-//! What a task that Slurm bound cannot tell alone, and learns from the node's others and from Slurm's commands.
+//! A bound task sees only its own GPUs in its variables. It learns the step's GPUs from the node's other tasks, and
+//! from `scontrol`.
 
 use super::Process;
 use super::node_view::NodeView;
@@ -6,29 +7,29 @@ use crate::mapping::{Meaning, Overrides, likelier_meaning};
 use crate::slurm::Binding;
 use crate::{Gres, GresIndex, GresSet, Node, Step};
 
-/// What one task brings to the meeting.
+/// What one task tells the node's other tasks.
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PeerReport {
     listed_by_slurm: GresSet,
     is_confined: bool,
 }
 
-/// What comes of it.
+/// The combined reports of the node's tasks.
 #[derive(Default, Clone)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct PeerSummary {
     /// All the numbers in the tasks' `SLURM_STEP_GPUS`.
     pub(super) listed_by_slurm: GresSet,
-    /// Whether all the tasks came.
+    /// Whether all the tasks reported in time.
     pub(super) all_met: bool,
-    /// Whether all the tasks came, and none is confined.
+    /// Whether all the tasks reported in time, and none of them is confined.
     pub(super) all_reach: bool,
     /// The job's GPUs on this node, if Slurm had to be asked and has answered.
     pub(super) job_gpus: Option<GresSet>,
 }
 
 impl Process {
-    /// `None` if its own variables and its cgroup tell all. That is so for all the node's tasks, or for none.
+    /// `None` if the task needs nothing from its peers. That is true either for all the node's tasks or for none.
     pub fn report_for_peers(&self, here: &NodeView) -> Option<PeerReport> {
         let task = self.slurm.as_ref()?;
         if task.is_job || self.record.is_some() {
@@ -55,8 +56,8 @@ impl Process {
         })
     }
 
-    /// For the one task that has heard the others. It calls `ask_for_jobs_gpus` only if their numbers leave a doubt,
-    /// or if they are to be `placed` and do not name all the step's GPUs.
+    /// Combines `all` the reports. It calls `ask_for_jobs_gpus` only if the numbers are ambiguous, or if the tasks are
+    /// to be `placed` and their lists lack some of the step's GPUs.
     pub fn conclude(
         &self,
         here: &NodeView,
@@ -85,7 +86,7 @@ impl Process {
     }
 }
 
-/// Under `allow-task-sharing`, Slurm tells a task positions in its step in place of indices.
+/// Under `allow-task-sharing`, Slurm writes positions in the step's list in place of GRES indices.
 pub(super) fn may_be_positions(listed_by_slurm: &[GresIndex], count: usize) -> bool {
     listed_by_slurm
         .iter()

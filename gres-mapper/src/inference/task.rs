@@ -27,7 +27,7 @@ impl SlurmTask {
     /// For process `pid`, given the text of its `/proc/self/cgroup`.
     pub fn of(env: &Environment, cgroups: &str, pid: u32) -> Option<Self> {
         env.get("SLURM_JOB_ID")?;
-        // A job submitted from inside a step inherits that step's number, so the cgroup has the last word.
+        // A job that was submitted from a step inherits that step's number, so the cgroup's name is more reliable.
         let named = cgroups
             .split(['/', '\n'])
             .find_map(|part| part.strip_prefix("step_"));
@@ -101,8 +101,9 @@ impl SlurmTask {
         cpus::describe(&mut step, env, here);
         task.cpus = here.cpus.own.clone();
 
-        // A bound task that can open its whole step is sharing, unless Slurm constrains only the job. All tasks are
-        // then told the step's first GPUs. A list in the binding names the same GPUs either way.
+        // If a bound task can open all the step's GPUs, the step has `allow-task-sharing`. The exception is a node that
+        // confines only the job, where Slurm gives every task the step's first GPUs. `map_gpu` and `mask_gpu` mean the
+        // same in both cases.
         let listed_by_slurm = &here.peers.listed_by_slurm;
         let are_told_first_ones = self.tasks > 1
             && here.peers.all_reach
@@ -129,7 +130,7 @@ impl SlurmTask {
         })
     }
 
-    /// The step as its variables tell it, without its GPUs.
+    /// The step as its variables describe it, without its GPUs.
     pub(super) fn step(&self, process: &Process) -> Step {
         let env = &process.env;
         let mut step = Step::new(GresSet::default(), self.tasks);

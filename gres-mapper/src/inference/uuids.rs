@@ -1,4 +1,4 @@
-//! Takes from a process's variables what Slurm's files may not say: that Slurm names GPUs by UUID.
+//! Learns from a process's variables whether Slurm names GPUs by UUID. Slurm's files may not say that.
 
 use super::Process;
 use crate::model::numbers::MAX_GRES;
@@ -26,7 +26,7 @@ pub fn adopt_names(node: &mut Node, process: &Process) {
     }
 }
 
-/// Instances that `gres.conf` leaves to `AutoDetect` are known by their UUIDs, and by nothing else.
+/// MIG instances that `AutoDetect` found are not in `gres.conf`, so only their UUIDs are known.
 fn adopt_unlisted_instances(node: &mut Node, gpus: &[GresIndex], list: &str) {
     let is_listed = |name: &str| {
         node.gres
@@ -46,7 +46,7 @@ fn adopt_unlisted_instances(node: &mut Node, gpus: &[GresIndex], list: &str) {
     }
 }
 
-/// A bound task is told only its own GPUs. If Slurm names those by UUID, it names all so.
+/// A bound task's variables have only its own GPUs. If those are UUIDs, Slurm uses UUIDs for all the node's GPUs.
 fn adopt_whole_gpus(node: &mut Node, gpus: &[GresIndex], list: &str) {
     if node.gres.iter().any(|gres| gres.uuid.is_some()) || !adopt_uuids(node, gpus, list) {
         return;

@@ -24,7 +24,7 @@ const LAUNCHERS: [(&str, &str, &str); 6] = [
     ("local-rank", "LOCAL_RANK", ""),
 ];
 
-/// The rank and the size on all nodes. PALS tells no size but through PMI.
+/// Name, global rank and global size. PALS gives the size only through PMI.
 const WORLDS: [(&str, &str, &str); 6] = [
     (TORCHRUN, "RANK", "WORLD_SIZE"),
     ("open-mpi", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -50,8 +50,8 @@ impl Worker {
         Self::in_task(env, &Environment::default())
     }
 
-    /// The same in a Slurm task that began with the environment `at_start`. What was there already comes
-    /// from no launcher in this task.
+    /// Like [`Self::of`], in a Slurm task whose first environment was `at_start`. A variable that was already there
+    /// does not come from a launcher in this task.
     pub fn in_task(env: &Environment, at_start: &Environment) -> Option<Self> {
         let number = |name: &str| env.get(name)?.parse::<u16>().ok().map(usize::from);
         let is_new = |name: &str| env.get(name) != at_start.get(name) && !is_ours(env, name);
@@ -72,7 +72,7 @@ impl Worker {
             };
             is_launched.then_some(worker)
         });
-        // The first that knows its size, or else the last.
+        // Prefer the first launcher that gives a size. Otherwise take the last.
         workers.reduce(|best, next| if best.size > 0 { best } else { next })
     }
 
@@ -101,7 +101,7 @@ impl Worker {
         })
     }
 
-    /// What its launcher has told it in the environment `env`.
+    /// The ranks and sizes that the launcher has put into `env`.
     pub(super) fn launched(self, env: &Environment) -> WorkerFacts {
         let names = WORLDS
             .into_iter()
@@ -115,7 +115,8 @@ impl Worker {
         }
     }
 
-    /// Whether one launcher started both. Ranks do not tell, since the word `local-rank` rewrites one.
+    /// Whether the same launcher started both workers. The ranks are not compared, because the option `local-rank`
+    /// rewrites one.
     pub fn has_launcher_of(self, other: Self) -> bool {
         self.launcher == other.launcher
     }

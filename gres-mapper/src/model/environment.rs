@@ -46,7 +46,7 @@ impl Environment {
             .map(|(name, value)| (name.as_str(), value.as_str()))
     }
 
-    /// Keeps those of `wanted` that would alter this environment.
+    /// Returns the changes in `wanted` that would alter this environment.
     pub(crate) fn difference(&self, mut wanted: Vec<Change>) -> Vec<Change> {
         wanted.retain(|change| self.get(&change.name) != change.value.as_deref());
         wanted

@@ -1,4 +1,4 @@
-//! The one error type: a kind to match on, and a sentence with the cause and the remedy.
+//! The one error type. It has a kind to match on, a cause and a remedy.
 
 use std::fmt;
 

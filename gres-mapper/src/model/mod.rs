@@ -1,4 +1,4 @@
-//! The facts, and what was asked: a GPU's numbers, the node, the step, the words and the variables.
+//! The data types: a GPU's numbers, the node, the step, the value of the flag, and the variables.
 
 pub(crate) mod advice;
 pub(crate) mod cpus;

@@ -15,9 +15,9 @@ use crate::{
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Node {
-    /// Every GPU, known to Slurm or not. Those of one vendor stand in its runtime's order.
+    /// Every GPU, whether Slurm manages it or not. The GPUs of one vendor are in the order of that vendor's runtime.
     pub gpus: Vec<Gpu>,
-    /// What Slurm hands out, by GRES index.
+    /// The resources that Slurm allocates, by GRES index.
     pub gres: Vec<Gres>,
     /// Whether Slurm denies a job the GPUs that it was not given (`ConstrainDevices`).
     pub constrained: bool,
@@ -25,7 +25,7 @@ pub struct Node {
     pub selectors: Vec<Selector>,
     /// The NUMA domains; empty if unknown.
     pub domains: Vec<Domain>,
-    /// The ports of the RDMA and Slingshot network cards.
+    /// The ports of the RDMA and Slingshot NICs.
     pub ports: Vec<Port>,
     /// The hardware threads of each core. A CPU that is in none counts as a core of its own.
     #[cfg_attr(
@@ -55,7 +55,7 @@ impl Node {
             .find(|gpu| gres.files.contains(&gpu.file()))
     }
 
-    /// The CPUs that are local to a device: those of its NUMA domain, or else those that the kernel names.
+    /// The CPUs of the device's NUMA domain. If the domain is unknown, the CPUs that the kernel lists for the device.
     pub(crate) fn cpus_near<'a>(&'a self, device: &'a Locality) -> &'a CpuSet {
         let domain = self
             .domains
@@ -82,7 +82,7 @@ impl Node {
         cores.into_values().map(CpuSet::from_iter).collect()
     }
 
-    /// Of `cpus`, at most `limit` in each core.
+    /// Keeps at most `limit` threads of each core.
     pub(crate) fn first_threads(&self, cpus: &CpuSet, limit: Option<usize>) -> CpuSet {
         let Some(limit) = limit else {
             return cpus.clone();
@@ -99,7 +99,7 @@ impl Node {
         let total = self.gres.len();
         let first = (count <= total).then(|| (0..count).collect::<Vec<_>>());
         let next = move |indices: &Vec<usize>| {
-            // The last index that can still rise does, and those after it follow close behind.
+            // Increase the last index that can grow, and put the later indices directly after it.
             let at = (0..count).rfind(|at| indices[*at] < total - count + at)?;
             let risen = indices[at] + 1..;
             Some(
@@ -125,7 +125,7 @@ impl Node {
         (0..).map(GresIndex).zip(&self.gres)
     }
 
-    /// Every device file whose accessibility bears on a mapping, once.
+    /// Every device file that the mapping needs to test, without duplicates.
     pub fn files(&self) -> Vec<DeviceFile> {
         let managed = self.gres.iter().flat_map(|gres| gres.files.iter().copied());
         let mut files: Vec<_> = self.gpus.iter().map(Gpu::file).chain(managed).collect();
@@ -165,9 +165,9 @@ pub struct Gpu {
     pub uuid: Option<String>,
     /// Its model name; empty if unknown.
     pub model: String,
-    /// The tiles of an Intel card, which Level Zero may count as devices; otherwise 1.
+    /// The number of tiles of an Intel GPU. Level Zero may count each tile as a device. It is 1 for other vendors.
     pub tiles: u8,
-    /// Where it hangs.
+    /// Its place in the PCI and NUMA topology.
     pub locality: Locality,
 }
 
@@ -199,9 +199,9 @@ impl Gpu {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Gres {
-    /// The files that Slurm allows and denies with it. Empty if none is a kind that we know.
+    /// The device files that Slurm allows or denies for this resource. Files of unknown kinds are left out.
     pub files: Vec<DeviceFile>,
-    /// The UUID that Slurm names it by in place of a number: MIG, or `Flags=env_uuid`.
+    /// The UUID that Slurm writes in place of a number, for a MIG instance or under `Flags=env_uuid`.
     pub uuid: Option<String>,
     /// The CPUs that Slurm takes to be near it (`Cores=`); empty for all.
     pub cpus: CpuSet,
@@ -228,12 +228,13 @@ impl Gres {
                 .is_some_and(|uuid| uuid.starts_with("MIG-"))
     }
 
-    /// Whether a process that can open `open` can use it.
+    /// Whether all the device files that this resource needs are in `open`.
     pub fn is_among(&self, open: &[DeviceFile]) -> bool {
         !self.files.is_empty() && self.needed_files().all(|file| open.contains(&file))
     }
 
-    /// Its files, less a render node beside an NVIDIA GPU: CUDA does not need it, and users may not open it.
+    /// The device files that a program needs. CUDA does not need an NVIDIA GPU's render node, and users often may not
+    /// open it.
     pub(crate) fn needed_files(&self) -> impl Iterator<Item = DeviceFile> {
         let is_nvidia = self
             .files
@@ -251,7 +252,7 @@ impl Gres {
 pub struct AllocatedGpu<'a> {
     /// Slurm's number for it.
     pub index: GresIndex,
-    /// What Slurm hands out under that number.
+    /// The resource that has this index.
     pub gres: &'a Gres,
     /// Unknown on some unconstrained nodes, where only Slurm's number matters.
     pub gpu: Option<&'a Gpu>,
@@ -300,7 +301,7 @@ impl fmt::Display for DeviceFile {
     }
 }
 
-/// Where a PCI device hangs in the machine.
+/// The place of a PCI device in the node's topology.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -337,38 +338,38 @@ impl Domain {
     }
 }
 
-/// One port of a network card. Displays as UCX names it, `mlx5_0:1`, or on Slingshot as libfabric does, `cxi0`.
+/// One port of a NIC. Displays as UCX names it, `mlx5_0:1`, or on Slingshot as libfabric does, `cxi0`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Port {
-    /// The card's name, such as `mlx5_0`.
+    /// The NIC's name, such as `mlx5_0`.
     pub card: String,
-    /// The port's number on the card, from 1.
+    /// The port's number on the NIC, from 1.
     pub number: u32,
     /// Whether its state is `ACTIVE`.
     pub active: bool,
     /// Whether its link layer is InfiniBand and not Ethernet.
     pub infiniband: bool,
-    /// Whether the card speaks neither InfiniBand nor RoCE, but iWARP or EFA, say. UCX cannot drive it.
+    /// Whether the NIC uses a transport that UCX cannot drive, such as iWARP or EFA.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "std::ops::Not::not")
     )]
     pub foreign_transport: bool,
-    /// Whether it is a Slingshot card, which libfabric drives.
+    /// Whether it is a Slingshot NIC, which libfabric drives.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "std::ops::Not::not")
     )]
     pub slingshot: bool,
-    /// The first PCI function of the physical card, which its ports and virtual functions have in common.
+    /// The first PCI function of the physical NIC, which its ports and virtual functions have in common.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "Option::is_none")
     )]
     pub adapter: Option<PciAddress>,
-    /// Whether it is a virtual function of that card.
+    /// Whether it is a virtual function of that NIC.
     #[cfg_attr(
         feature = "serde",
         serde(default, skip_serializing_if = "std::ops::Not::not")
@@ -382,7 +383,7 @@ pub struct Port {
     pub subnet: Option<String>,
     /// Its rate in Gb/s.
     pub rate: u32,
-    /// Where the card hangs.
+    /// The NIC's place in the PCI and NUMA topology.
     pub locality: Locality,
 }
 
@@ -404,7 +405,7 @@ impl Port {
         }
     }
 
-    /// An active Slingshot card of unknown locality.
+    /// An active Slingshot NIC of unknown locality.
     pub fn slingshot(card: &str, rate: u32) -> Self {
         Self {
             infiniband: false,

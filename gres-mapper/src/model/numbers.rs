@@ -26,7 +26,7 @@ macro_rules! number {
 }
 
 number! {
-    /// A GPU's place among the node's GPUs in Slurm's order.
+    /// Slurm's number for a GPU on its node, as in `SLURM_STEP_GPUS`.
     GresIndex
 }
 number! {
@@ -34,7 +34,7 @@ number! {
     DeviceMinor
 }
 number! {
-    /// A GPU's place among those that one process may open, in the runtime's order.
+    /// The runtime's number for a GPU, as in `CUDA_VISIBLE_DEVICES`. It counts only the GPUs that the process can open.
     Ordinal
 }
 
@@ -122,7 +122,7 @@ impl fmt::Display for PciAddress {
     }
 }
 
-/// Parses digits alone: unlike `str::parse`, no sign.
+/// Parses a number that has only digits. Unlike `str::parse`, it refuses a sign.
 pub fn digits_in(text: &str, radix: u32) -> Option<u32> {
     if text.starts_with('+') {
         return None;

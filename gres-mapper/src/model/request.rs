@@ -1,4 +1,4 @@
-//! The words of `--gpu-remap`.
+//! The value of `--gpu-remap`: a mode and its options.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,16 +11,17 @@ use crate::text::printable;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mode {
-    /// Exactly those that its Slurm flags asked for.
+    /// The task sees exactly the GPUs that its Slurm flags asked for.
     #[default]
     Repair,
-    /// All the step's, in one order for all tasks, with local task *i*'s at position *i*.
+    /// The task sees all the step's GPUs. All tasks see one order, in which the GPU of local task *i* is at position
+    /// *i*.
     ByRank,
-    /// Only its own, the nearest; the others stay openable.
+    /// The task sees only its nearest GPUs. It can still open the step's other GPUs.
     PerTask,
-    /// Whatever Slurm set.
+    /// The task keeps Slurm's variables.
     Off,
-    /// Whatever Slurm set. The plugin logs each step that `default=repair` would change.
+    /// The task keeps Slurm's variables. The plugin logs each step that `default=repair` would change.
     Audit,
     /// `PerTask` for a step with a GPU binding, and `ByRank` for any other. Where that would change how many GPUs
     /// a task sees, it is `Repair`.
@@ -202,7 +203,7 @@ impl Request {
     pub(crate) fn working_ranks(self, tasks: usize, gpus: usize) -> Range<usize> {
         let left_over = match gpus {
             _ if tasks <= gpus => 0,
-            // Any number of tasks divides evenly among one GPU, so one task is taken to be spare.
+            // With one GPU no task is ever left over, so one task counts as spare.
             1 => 1,
             _ => tasks % gpus.max(1),
         };

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 /// Zeroed memory that stays shared between `slurmstepd` and its tasks after `fork`. A task loses it at `exec`.
 pub type SharedMemory = Box<dyn AsRef<[AtomicU32]> + Send + Sync>;
 
-/// The tally's own counters stand before those of its user.
+/// The first counters belong to the tally itself. The caller's counters follow.
 const FINISHED_TASKS: usize = 0;
 const REPORTS: usize = 1;
 const OWN_COUNTERS: usize = 2;

@@ -39,7 +39,7 @@ impl Task {
 pub struct MpsFacts {
     /// The owner of the daemon that the task would reach without our help, if one runs.
     pub reaches: Option<DaemonOwner>,
-    /// The beginning of the directory of each daemon that we start for the step. `None` for root, who gets no daemon.
+    /// The common prefix of the directories of the step's daemons. `None` for root, who gets no daemon.
     pub directory_prefix: Option<String>,
     /// Whether the task's program is a container that could not reach a daemon.
     pub is_out_of_reach: bool,

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use crate::List;
 pub use crate::model::numbers::{digits_in, ranges};
 
-/// Makes outside text fit for a message: short, and with nothing that a terminal would act on.
+/// Makes untrusted text safe for a message: shortens it, and escapes control characters.
 pub fn printable(text: &str) -> String {
     const LONGEST: usize = 400;
     text.char_indices()
@@ -13,7 +13,7 @@ pub fn printable(text: &str) -> String {
         .map_or_else(|| escaped(text), |(end, _)| escaped(&text[..end]) + "...")
 }
 
-/// Spells out every character that a terminal would act on.
+/// Escapes every character that a terminal would act on.
 pub fn escaped(text: &str) -> String {
     let mut safe = String::new();
     for c in text.chars() {
@@ -27,7 +27,7 @@ pub fn escaped(text: &str) -> String {
     safe
 }
 
-/// The items with commas between.
+/// The items separated by commas.
 pub fn listed<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().collect::<List<_>>().to_string()
 }

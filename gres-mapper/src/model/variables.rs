@@ -1,4 +1,4 @@
-//! Every variable that the plugin reads or writes. It copies no other out of a job's environment.
+//! Every variable that the plugin reads or writes. The plugin ignores the rest of a job's environment.
 
 use Shown::{InExplain, Nowhere};
 use Use::{AlsoSlurms, AlsoTorchruns, ForNodes, Own, Read, Written};
@@ -8,13 +8,14 @@ use Use::{AlsoSlurms, AlsoTorchruns, ForNodes, Own, Read, Written};
 pub enum Use {
     /// Never written.
     Read,
-    /// A mapping writes it, and notes how to undo that.
+    /// A mapping writes it, and records the old value in `GPU_REMAP_UNDO`.
     Written,
-    /// The same, but on a node it is not undone: Slurm may have written it anew.
+    /// Like `Written`, but a compute node does not restore it, because Slurm may have written a new value.
     AlsoSlurms,
-    /// The same, but `exec` does not undo it in a worker of `torchrun`, whose value may equal ours.
+    /// Like `Written`, but `exec` does not restore it in a `torchrun` worker, because `torchrun` may have written the
+    /// same value.
     AlsoTorchruns,
-    /// It describes one mapping and is never the user's, so it is removed without a note.
+    /// Only gpu-remap sets it, so a later step simply removes it.
     Own,
     /// `srun` writes it for the nodes, where it is removed.
     ForNodes,
@@ -30,7 +31,7 @@ pub(crate) enum Shown {
 /// A row of the table.
 #[derive(Clone, Copy)]
 pub(crate) struct Variable {
-    /// One that ends in `*` stands for all names that begin so.
+    /// A name that ends in `*` matches every name with that prefix.
     pub name: &'static str,
     pub used: Use,
     pub shown: Shown,

@@ -59,7 +59,7 @@ impl Selector {
         Self::LevelZero,
         Self::Opencl,
     ];
-    /// Those that Slurm sets when `gres.conf` has no `Flags=`.
+    /// The variables that Slurm sets when `gres.conf` has no `Flags=`.
     pub const SLURM_DEFAULT: &[Self] = &[Self::Cuda, Self::Rocr, Self::LevelZero, Self::Opencl];
 
     /// The variable's name.
@@ -73,7 +73,7 @@ impl Selector {
         }
     }
 
-    /// The vendor that it belongs to; OpenCL's belongs to none.
+    /// The vendor whose runtime reads this variable. `None` for OpenCL's variable.
     pub fn vendor(self) -> Option<Vendor> {
         match self {
             Self::Cuda => Some(Vendor::Nvidia),

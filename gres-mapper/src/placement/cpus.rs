@@ -1,7 +1,7 @@
-//! Shares out a step's CPUs among tasks that have their GPUs.
+//! Distributes a step's CPUs among tasks whose GPUs are already chosen.
 //!
-//! Tasks take turns, first at the CPUs local to their GPUs, then at the next distance, and so on. So
-//! none takes a CPU that is nearer another task that needs it, and rivals for a domain get equal parts.
+//! Tasks take CPUs in turns: first those local to their GPUs, then those at the next distance, and so on. So no task
+//! takes a CPU that a nearer task needs, and tasks that compete for a domain get equal parts.
 
 use std::cmp::{Ordering, Reverse};
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -12,7 +12,7 @@ use crate::{CpuSet, Locality, Node, Step};
 /// Cores, or single threads, that are equally far from every GPU: as a rule, those of one NUMA domain.
 struct Region {
     units: Vec<CpuSet>,
-    /// To each GPU.
+    /// The distance to each GPU.
     distances: Vec<u32>,
     /// How many units can still be claimed.
     free: usize,
@@ -21,14 +21,14 @@ struct Region {
 /// What one task has claimed.
 #[derive(Clone)]
 struct Claim {
-    /// From each region to the nearest of its GPUs.
+    /// The distance from each region to the task's nearest GPU.
     distances: Vec<u32>,
     /// How many units it has of each region.
     units: Vec<usize>,
     total: usize,
 }
 
-/// Each task's CPUs, given its GPUs, and then those of so many `spares`. The step must have some.
+/// Returns the CPUs of each task in `gpus_of_tasks`, followed by those of the `spares`. `allocated` must not be empty.
 pub(super) fn distribute(
     node: &Node,
     step: &Step,
@@ -72,7 +72,7 @@ pub(super) fn distribute(
         Some(cpus) if splits_cores => deal(&mut regions, cpus, cpus),
         Some(_) => deal(&mut regions, cores_each, cores_each),
         None if tasks <= count => {
-            // What does not divide evenly goes last, so that it takes nothing near from any task.
+            // The remainder is distributed last, so that no task loses a near CPU to it.
             deal(&mut regions, (count - spares) / working, 1);
             deal(&mut regions, (count - spares).div_ceil(working), 1);
         }
@@ -94,7 +94,7 @@ pub(super) fn distribute(
         .into_iter()
         .map(|cpus| cpus.into_iter().take(most).collect())
         .collect();
-    // A job with the whole node has CPUs to spare, and without -c has asked for no number of them.
+    // A whole-node job without -c has asked for no number of CPUs, so far CPUs can stay idle.
     if step.cpus.job.has_all_cpus && step.cpus.per_task.is_none() {
         for (share, own) in shares.iter_mut().zip(gpus_of_tasks) {
             let own: Vec<_> = own.iter().map(|gpu| gpus[gpu.0]).collect();
@@ -104,8 +104,8 @@ pub(super) fn distribute(
     shares
 }
 
-/// The CPUs that go to the GPUs at `chosen`, when all the step's are shared out among `gpus`. So launchers that
-/// have chosen different GPUs get different CPUs, without knowing of each other.
+/// Divides the step's CPUs among all `gpus`, and returns the part of the `chosen` ones. So launchers with different
+/// GPUs get different CPUs without communicating.
 pub(crate) fn of_some_gpus(
     node: &Node,
     step: &Step,
@@ -150,7 +150,7 @@ impl Claim {
         }
     }
 
-    /// To a spare task, a region is the nearer the farther it is from all the `others`.
+    /// A spare task prefers the regions that are farthest from the `others`.
     fn of_spare(regions: &[Region], others: &[Self]) -> Self {
         let to_nearest = |at: usize| others.iter().map(|other| other.distances[at]).min();
         Self {
@@ -171,7 +171,7 @@ fn take_turns(regions: &mut [Region], claims: &mut [Claim], most: usize) {
         .flat_map(|claim| claim.distances.iter().copied())
         .collect();
     for distance in distances {
-        // How many tasks a region is nearer to than this, and how many just this near.
+        // Counts the tasks that are nearer to a region than `distance`, and those at exactly that distance.
         let demand = |at: usize| {
             let tasks = |order| {
                 claims
@@ -193,7 +193,7 @@ fn take_turns(regions: &mut [Region], claims: &mut [Claim], most: usize) {
             let claim = &mut claims[rank];
             let open = (0..regions.len())
                 .filter(|&at| claim.distances[at] == distance && regions[at].free > 0);
-            // It leaves regions in demand to the others, and keeps to one region while it can.
+            // Prefer a region that other tasks do not need, and stay in one region if possible.
             let preference =
                 |&at: &usize| (demands[at], claim.units[at] == 0, Reverse(regions[at].free));
             let Some(at) = open.min_by_key(preference) else {
@@ -230,7 +230,7 @@ fn hand_out(regions: &[Region], claims: &[Claim], units_in_core: usize) -> Vec<V
     shares.into_iter().map(nearest_first).collect()
 }
 
-/// The task for each unit of a region, so that each has a run of neighbours, which share caches.
+/// The owner of each unit of a region. Each task gets neighbouring units, which share caches.
 fn in_runs(claims: &[Claim], region: usize, units_in_core: usize) -> Vec<usize> {
     // Claims of whole cores go first, so that they begin at a core's first thread.
     let mut ranks: Vec<usize> = (0..claims.len()).collect();
@@ -239,8 +239,8 @@ fn in_runs(claims: &[Claim], region: usize, units_in_core: usize) -> Vec<usize> 
     ranks.into_iter().flat_map(run).collect()
 }
 
-/// The same where the last cores have lost threads, as to `--thread-spec`. Those are spread, and go
-/// to the tasks that have most cores.
+/// Like [`in_runs`], where the last cores have lost threads, as under `--thread-spec`. Those smaller cores go to the
+/// tasks with the most cores.
 fn in_turn(claims: &[Claim], region: usize) -> Vec<usize> {
     let mut turns = Vec::new();
     for (rank, claim) in claims.iter().enumerate() {

@@ -1,4 +1,4 @@
-//! How far things are from each other.
+//! Distances between CPUs and PCI devices.
 
 use crate::{CpuSet, Locality, Node};
 

@@ -1,5 +1,5 @@
-//! Chooses GPUs and CPUs together. With CPUs still to be given out, one task is as good as another. So
-//! the GPUs are grouped, the groups with the most CPUs near them get the tasks, and CPUs follow.
+//! Chooses GPUs and CPUs together. The tasks have no CPUs yet, so they are interchangeable. First the GPUs are grouped.
+//! Then the groups with the most nearby CPUs get the tasks. Last, each task gets CPUs.
 
 use std::cmp::Reverse;
 use std::iter::repeat_n;
@@ -10,14 +10,14 @@ use crate::{CpuSet, Locality, Mode, Node, Step};
 /// GPUs that one task gets, or one GPU that tasks share.
 struct Group {
     gpus: Vec<GpuPosition>,
-    /// Those of the step's CPUs that are local to them.
+    /// The step's CPUs that are local to these GPUs.
     local: CpuSet,
-    /// From all the step's CPUs.
+    /// The distance from all the step's CPUs.
     distance: u32,
     tasks: usize,
 }
 
-/// The CPUs of the `spares`, which come on top of the step's tasks, follow those of the others.
+/// `step.tasks` does not count the `spares`. Their CPUs come last in the result.
 pub(super) fn place(
     node: &Node,
     step: &Step,
@@ -59,7 +59,7 @@ pub(super) fn place(
     Placement { assignments, cpus }
 }
 
-/// Each has as many tasks as every group can have.
+/// Forms the groups, and gives each the same number of tasks.
 fn groups(node: &Node, step: &Step, allocated: &CpuSet, gpus: &[&Locality]) -> Vec<Group> {
     let distances = distance::from_cpus(node, [allocated], gpus);
     let asked = gpus_asked(step, gpus.len());

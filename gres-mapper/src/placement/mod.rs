@@ -1,5 +1,5 @@
-//! Gives tasks the GPUs nearest their CPUs, in balanced shares, and the network cards nearest those.
-//! Under the word `cpus` it works the other way round: GPUs first, then the CPUs nearest them.
+//! Gives tasks the GPUs nearest their CPUs, in balanced shares, and the NICs nearest those.
+//! Under the option `cpus` it works the other way round: GPUs first, then the CPUs nearest them.
 
 mod cpus;
 mod distance;
@@ -23,7 +23,7 @@ use solver::solve;
 
 use crate::{CpuSet, Locality, Mode, Node, Request, Step};
 
-/// A GPU's place among its step's GPUs on the node, which stand in PCI order.
+/// A GPU's place among its step's GPUs on the node, which are in PCI order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GpuPosition(pub usize);
 
@@ -67,7 +67,7 @@ impl Placement {
         gpus.len() < self.assignments.len()
     }
 
-    /// Among which tasks a task's first GPU is shared.
+    /// How many tasks use this task's first GPU, and this task's place among them.
     pub(crate) fn sharing(&self, rank: usize) -> Sharing {
         let gpu = self.share(rank).next();
         let users = || {
@@ -117,7 +117,7 @@ pub(crate) fn place_as_named(
     })
 }
 
-/// `gpus` stand in PCI order.
+/// `gpus` are in PCI order.
 pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Locality]) -> Placement {
     // The tasks that are not spare get their GPUs as if they were alone.
     let working = request.working_ranks(step.tasks, gpus.len());
@@ -159,7 +159,7 @@ pub(crate) fn place(node: &Node, step: &Step, request: Request, gpus: &[&Localit
     nearer_of(node, step, allocated, request.mode(), gpus, moved, unmoved)
 }
 
-/// Where near CPUs are short, fair shares of them can leave more tasks far than Slurm's unfair ones do.
+/// Keeps Slurm's CPU binding if rebinding would put more tasks far from their GPUs.
 fn nearer_of(
     node: &Node,
     step: &Step,
@@ -222,7 +222,7 @@ pub(crate) fn moves_lone_task(step: &Step, request: Request) -> bool {
     step.is_one_task_on_one_gpu() && cpus_to_distribute(step, request).is_some()
 }
 
-/// Why the word `cpus` leaves the tasks the CPUs that they have.
+/// Why the option `cpus` leaves the tasks the CPUs that they have.
 pub(crate) enum CpuObstacle {
     /// The user listed them, in this form of `--cpu-bind`.
     Listed(&'static str),

@@ -7,7 +7,7 @@ use crate::{Advice, CpuSet, Locality, Node};
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Nearness {
     cpus: CpuSet,
-    /// How many of them are local to one of its GPUs, and how many on a socket that has none of them.
+    /// How many CPUs are local to one of the GPUs, and how many are on a socket without any of the GPUs.
     local: u32,
     remote: u32,
     pub(super) remedy: Option<Advice>,
@@ -86,7 +86,7 @@ fn remote_among(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> CpuSet {
     remote
 }
 
-/// As many of `cpus` as a task can have and be near its `gpus`; all of them if none is local.
+/// The largest part of `cpus` on which a task is near its `gpus`. If no CPU is local, all of `cpus`.
 pub(super) fn near_part(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> CpuSet {
     if Nearness::of(node, cpus, gpus)
         .is_none_or(|nearness| nearness.is_near() || nearness.local == 0)

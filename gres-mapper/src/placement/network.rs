@@ -1,4 +1,4 @@
-//! The network card nearest a task's GPU.
+//! The NIC nearest a task's GPU.
 
 use std::ptr;
 
@@ -7,11 +7,11 @@ use crate::model::node::AllocatedGpu;
 use crate::{Change, Environment, Gpu, List, Locality, Node, Port};
 
 const IN_DOUBT: &str = "nic set nothing, since the only ports that it could name may not reach other nodes, \
-    like those that manage a B200's NVSwitches; name the right ones in UCX_NET_DEVICES, or drop the word nic";
-const NO_PORT: &str = "nic found no active port of an InfiniBand, RoCE or Slingshot card, and set nothing; \
-     bring one up, or drop the word nic";
-const SUBNETS: &str = "nic set nothing, since the cards lie on different InfiniBand subnets, which UCX cannot join; \
-     name those of one subnet in UCX_NET_DEVICES, or drop the word nic";
+    like those that manage a B200's NVSwitches; name the right ones in UCX_NET_DEVICES, or drop the option nic";
+const NO_PORT: &str = "nic found no active port of an InfiniBand, RoCE or Slingshot NIC, and set nothing; \
+     bring one up, or drop the option nic";
+const SUBNETS: &str = "nic set nothing, since the NICs are on different InfiniBand subnets, which UCX cannot join; \
+     name those of one subnet in UCX_NET_DEVICES, or drop the option nic";
 const UCX: &str = "UCX_NET_DEVICES";
 /// MVAPICH2's name for the setting, and MVAPICH 3's.
 const MVAPICH: [&str; 2] = ["MV2_IBA_HCA", "MVP_IBA_HCA"];
@@ -19,8 +19,8 @@ const LIBFABRIC: &str = "FI_CXI_DEVICE_NAME";
 /// Beside InfiniBand, slower Ethernet than this is for management or storage.
 const FAST_ETHERNET: u32 = 100;
 
-/// Boards of these GPUs manage their NVSwitches through InfiniBand ports of this rate. Only root can
-/// read the mark that tells those from others.
+/// Boards with these GPUs manage their NVSwitches through InfiniBand ports of this rate. Only root can read the
+/// attribute that identifies such a port.
 const WITH_SWITCH_PORTS: [&str; 3] = [" B100", " B200", " B300"];
 const SWITCH_PORT_RATE: u32 = 100;
 
@@ -39,7 +39,7 @@ pub(crate) fn no_port(node: &Node) -> &'static str {
     }
 }
 
-/// Tasks that were each given one of such ports could not reach each other.
+/// Whether the ports are on different subnets. Tasks with one port each could then not reach each other.
 fn spans_subnets(node: &Node) -> bool {
     let ports = compute_fabric(node);
     let mut subnets = ports.iter().filter_map(|port| port.subnet.as_ref());
@@ -48,7 +48,7 @@ fn spans_subnets(node: &Node) -> bool {
         .is_some_and(|first| subnets.any(|other| other != first))
 }
 
-/// Whether a port may lead only to the node's own NVSwitches. A slow one beside a faster fabric is in doubt too.
+/// Whether a port may lead only to the node's own NVSwitches. That includes a slow port on a node with a faster fabric.
 fn may_be_internal(node: &Node, port: &Port) -> bool {
     let has_switch_ports = |gpu: &Gpu| {
         WITH_SWITCH_PORTS
@@ -70,7 +70,8 @@ pub fn nearest_ports<'a>(node: &'a Node, device: &Locality) -> Vec<&'a Port> {
     ports
 }
 
-/// Slingshot, where it is up. Otherwise the fastest that UCX can drive, and InfiniBand if there is a tie.
+/// The ports for MPI traffic: Slingshot if it is up, or else the fastest ports that UCX can drive. InfiniBand wins a
+/// tie.
 fn compute_fabric(node: &Node) -> Vec<&Port> {
     let slingshot: Vec<&Port> = node
         .ports
@@ -81,7 +82,7 @@ fn compute_fabric(node: &Node) -> Vec<&Port> {
         return slingshot;
     }
     let drivable = || node.ports.iter().filter(|port| !port.foreign_transport);
-    // One in doubt does not beat Ethernet that is as fast.
+    // A port that may be internal does not count against Ethernet.
     let infiniband = drivable()
         .filter(|port| port.infiniband)
         .map(|port| {
@@ -108,9 +109,9 @@ fn compute_fabric(node: &Node) -> Vec<&Port> {
     ports
 }
 
-/// GPUs with the same nearest ports share them out by their place on the node, and not in the step,
-/// so that the jobs on a node do not all take the first. Tasks on one GPU take its ports in `turn`.
-/// `nearest` has the nearest ports of each of the node's GPUs.
+/// The port for one GPU. GPUs with the same nearest ports divide them by their place on the node, not in the step, so
+/// that different jobs use different ports. Tasks on one GPU take its ports in `turn`. `nearest` has the nearest ports
+/// of each of the node's GPUs.
 fn port_of<'a>(
     node: &'a Node,
     nearest: &[Vec<&Port>],
@@ -140,7 +141,8 @@ fn port_of<'a>(
     assigned_port(&near, place, rivals, turn)
 }
 
-/// The port for the GPU at `place` among `rivals`. Cards are dealt out first, since a card's ports share its link to the bus.
+/// The port for the GPU at `place` among `rivals` GPUs. Different NICs are assigned first, because the ports of one NIC
+/// share its PCI link.
 fn assigned_port<'a>(
     ports: &[&'a Port],
     place: usize,
@@ -157,7 +159,7 @@ fn assigned_port<'a>(
     Some(card[(place / cards.len() + turn / own.len()) % card.len()])
 }
 
-/// A virtual function counts only where its card has no port of its own among them.
+/// Groups the ports by NIC. A virtual function is kept only if its NIC has no physical port in the list.
 fn by_nic<'a>(ports: &[&'a Port]) -> Vec<Vec<&'a Port>> {
     let is_same =
         |a: &Port, b: &Port| a.card == b.card || (a.adapter.is_some() && a.adapter == b.adapter);

@@ -1,4 +1,5 @@
-//! What would bring a far task near. A remedy is named only if placing the step as it says does that.
+//! Advice for a task that is far from its GPUs. Each remedy is first tried on a copy of the step, and is given only if
+//! it works.
 
 use std::cell::OnceCell;
 
@@ -11,19 +12,19 @@ const WHOLE_NODE: &str = "take the whole node: use no -c, and --exclusive only o
 /// A change to the launch.
 #[derive(Clone, Copy, PartialEq)]
 enum Remedy {
-    /// The word `cpus`, on the CPUs that the step has.
+    /// Add the option `cpus`.
     CpusOption,
-    /// The same `-c`, out of all the job's CPUs.
+    /// Keep `-c`, but choose from all the job's CPUs.
     Overcommit,
     /// All the job's CPUs.
     JobsCpus,
     /// As many CPUs as now, but from the GPUs' sockets.
     OtherCores,
-    /// All the node's.
+    /// All the node's CPUs.
     WholeNode,
 }
 
-/// The least first.
+/// The smallest change comes first.
 const REMEDIES: [Remedy; 5] = [
     Remedy::CpusOption,
     Remedy::Overcommit,
@@ -42,7 +43,7 @@ pub struct Remedies<'a> {
 }
 
 impl<'a> Remedies<'a> {
-    /// For a step that was mapped by these words.
+    /// For a step that was mapped with this `request`.
     pub fn new(node: &'a Node, step: &'a Step, request: Request) -> Self {
         Self {
             node,
@@ -131,9 +132,9 @@ impl<'a> Remedies<'a> {
     fn text_of(&self, remedy: Remedy) -> String {
         let job = &self.step.cpus.job;
         let idle_ones = if job.has_more_gpus {
-            "if no other step needs them, give it the job's idle ones"
+            "if no other step needs them, give the step the job's idle cores"
         } else {
-            "give it the job's idle ones"
+            "give the step the job's idle cores"
         };
         match remedy {
             Remedy::Overcommit => {
@@ -224,7 +225,7 @@ impl<'a> Remedies<'a> {
         is_one && every_domain_has_a_gpu(self.node)
     }
 
-    /// The step's, in PCI order.
+    /// The step's GPUs, in PCI order.
     fn gpus(&self) -> Option<Vec<&'a Gpu>> {
         let indices = self.step.gpus.iter();
         let gpus = indices.map(|index| self.node.gpu_of(self.node.gres.get(index.0 as usize)?));
@@ -270,8 +271,8 @@ fn domains_are_sockets(node: &Node) -> bool {
     distance::sockets(node).len() == with_cpus.count()
 }
 
-/// Slurm matches GPUs to cores by socket. Where this holds, it can take NUMA domains for sockets.
-/// Elsewhere the cores of a domain without a GPU would be near none, and some steps would not start.
+/// Slurm matches GPUs to cores by socket. `numa_node_as_socket` helps only if every NUMA domain has a GPU. Otherwise
+/// some cores are near no GPU, and some steps do not start.
 pub fn every_domain_has_a_gpu(node: &Node) -> bool {
     let has_gpu = |id: u32| node.gpus.iter().any(|gpu| gpu.locality.numa == Some(id));
     node.domains

@@ -96,7 +96,7 @@ fn improve_pcie_locality(
     changed
 }
 
-/// Lets tasks trade whole shares at no cost, so that the lower rank has the earlier GPU.
+/// Swaps the GPUs of two tasks if that costs nothing and gives the lower rank the earlier GPU.
 fn restore_rank_order(
     owner: &mut [usize],
     tasks: usize,

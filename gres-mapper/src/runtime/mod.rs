@@ -32,8 +32,8 @@ impl Vendor {
         self != Self::Intel
     }
 
-    /// What becomes of `other`, a variable in use, when `selector` selects the devices numbered `ordinals`.
-    /// `uuids` are theirs, if each has one.
+    /// The change to the variable `other`, when `selector` selects the devices `ordinals`. `uuids` are the devices'
+    /// UUIDs, if all have one.
     pub(crate) fn beside(
         self,
         other: Selector,
@@ -69,7 +69,7 @@ impl Vendor {
 }
 
 /// The devices that a runtime numbers from 0 in a process that can open `open`.
-/// An Intel card stands once for each tile, unless the hierarchy is `COMPOSITE`.
+/// An Intel GPU stands once for each tile, unless the hierarchy is `COMPOSITE`.
 pub(crate) fn runtime_devices<'a>(
     node: &'a Node,
     vendor: Vendor,
@@ -94,7 +94,7 @@ pub(crate) fn runtime_devices<'a>(
     .collect()
 }
 
-/// Whether Level Zero counts cards, and not their tiles.
+/// Whether Level Zero counts whole GPUs, and not their tiles.
 pub(crate) fn counts_whole_cards(env: &Environment) -> bool {
     env.get("ZE_FLAT_DEVICE_HIERARCHY") == Some("COMPOSITE")
 }

@@ -36,7 +36,7 @@ impl<'a> Device<'a> {
     }
 }
 
-/// What a runtime makes of a process's variables.
+/// The devices that a runtime lists for a process.
 pub struct View<'a> {
     /// From device 0 on.
     pub devices: Vec<Device<'a>>,
@@ -51,7 +51,7 @@ impl<'a> View<'a> {
     pub fn new(node: &'a Node, vendor: Vendor, open: &[DeviceFile], env: &'a Environment) -> Self {
         let present = runtime_devices(node, vendor, open, env);
         let in_order = order_is_known(vendor, &present, env.get("CUDA_DEVICE_ORDER"));
-        // The number of a GPU that is split by MIG names the first of its instances in reach.
+        // For a GPU with MIG, its number selects the first accessible instance.
         let device = |gpu: &&'a Gpu| {
             let mut instances = node.gres.iter().filter(|gres| gres.is_instance());
             let first =
@@ -170,7 +170,7 @@ impl<'a> View<'a> {
             };
             let at: usize = device.parse().ok()?;
             let tiles = self.devices.get(at)?.gpu?.tiles.max(1);
-            // An entry such as `0.1` counts only where devices are cards.
+            // An entry such as `0.1` counts only where devices are whole GPUs.
             tile.is_none_or(|tile| counts_whole_cards(env) && tile < tiles)
                 .then_some(at)
         };
@@ -186,7 +186,7 @@ impl<'a> View<'a> {
     }
 }
 
-/// A variable's entries. Those that people write to mean no device are none.
+/// A variable's entries. Values that mean "no device", such as `-1`, have no entries.
 fn entries(list: &str) -> impl Iterator<Item = &str> {
     let means_none = ["", "-1", "NoDevFiles"].contains(&list.trim());
     list.split_terminator(',')

@@ -19,7 +19,7 @@ pub enum Binding {
     Map,
     /// `mask_gpu:LIST`
     Mask,
-    /// Shards or MPS bound to tasks, which Slurm shares out by counts that we cannot see.
+    /// A binding of shards or MPS. Slurm assigns them by counts that the plugin cannot see.
     Shared,
     /// A form that we do not know.
     Other,
@@ -100,7 +100,7 @@ fn is_none(form: &str) -> bool {
     form.starts_with("none")
 }
 
-/// The same as [`typed_form`], but `None` also for the binding `none`.
+/// Like [`typed_form`], but also `None` for the binding `none`.
 fn form(tres_bind: &str, resource: &str) -> Option<String> {
     typed_form(tres_bind, resource).filter(|form| !is_none(form))
 }

@@ -21,8 +21,8 @@ pub fn typed_form(binding: &str) -> Option<&'static str> {
         .find(|form| kinds.split(',').any(|kind| kind == *form))
 }
 
-/// The same inside a task, where Slurm has put its own choice into the variables as `mask_cpu`.
-/// Slurm writes one mask or one for each of `tasks`, in capitals, and each as wide as the node's `cpus` need.
+/// Like [`typed_form`], inside a task. There Slurm also describes its own choice as `mask_cpu`. Slurm's masks are
+/// recognised by their form: one mask or one for each task, in capitals, and as wide as the node's `cpus` need.
 pub(crate) fn typed_form_in_task(
     env: &Environment,
     tasks: usize,
@@ -44,7 +44,7 @@ pub(crate) fn typed_form_in_task(
     (!is_slurms).then_some(form)
 }
 
-/// Makes those of the variables that Slurm has set tell of `shares`, in Slurm's own form.
+/// Rewrites Slurm's CPU binding variables so that they describe `shares`.
 pub(crate) fn rewritten(env: &Environment, shares: &[CpuSet]) -> Vec<Change> {
     let Some(old) = env.get("SLURM_CPU_BIND_LIST") else {
         return removed();

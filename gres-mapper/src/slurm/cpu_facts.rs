@@ -8,20 +8,20 @@ use crate::{CpuSet, Environment, Node, Step};
 pub struct CpuFacts {
     /// All the threads of its cores.
     pub allocated: CpuSet,
-    /// Those of its job's.
+    /// All the threads of the job's cores.
     pub of_job: CpuSet,
-    /// Those of the node's.
+    /// All the node's online CPUs.
     pub online: CpuSet,
     /// How many CPUs Slurm counts its cores as.
     pub counted: Option<usize>,
-    /// How many of those each task has. Slurm says 1 also where there is no `-c`.
+    /// The CPUs for each task. Slurm also reports 1 if there is no `-c`.
     pub per_task: Option<usize>,
     /// Whether the job is known to have GPUs on the node that the step lacks.
     pub job_has_more_gpus: bool,
 }
 
 impl CpuFacts {
-    /// Puts it into the step, on a node that knows the threads of those cores.
+    /// Fills in the step's CPUs. `node.cores` must include the job's cores.
     pub fn describe(&self, step: &mut Step, node: &Node) {
         let env = &step.env;
         let limit = step.options.threads_per_core.or(threads_per_core(env));
@@ -72,8 +72,8 @@ pub(crate) fn threads_per_core(env: &Environment) -> Option<usize> {
     env.number("SLURM_THREADS_PER_CORE")
 }
 
-/// Takes from the step the threads that `--thread-spec` sets aside. Slurm does not say which those are,
-/// but leaves them out where it binds the tasks to their cores.
+/// Removes from the step the threads that `--thread-spec` reserves. Slurm does not list them, but they are missing from
+/// the masks of tasks that it binds to cores.
 pub(crate) fn drop_withheld_threads(step: &mut Step, node: &Node) {
     let masks: CpuSet = step.task_cpus().iter().flat_map(CpuSet::iter).collect();
     // A task on one thread tells nothing of the others.

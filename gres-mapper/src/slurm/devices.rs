@@ -14,7 +14,7 @@ pub fn step_files<'a>(
     own.flat_map(|(index, gres)| gres.needed_files().map(move |file| (index, file)))
 }
 
-/// The half of [`Step::verify`] that also holds in the job's cgroup.
+/// Fails if one of the step's GPUs cannot be opened. This test also works in the job's cgroup.
 pub fn verify_own_are_open(step: &Step, node: &Node, open: &[DeviceFile]) -> Result<(), Error> {
     for (index, file) in step_files(step, node) {
         if !open.contains(&file) {
@@ -26,7 +26,7 @@ pub fn verify_own_are_open(step: &Step, node: &Node, open: &[DeviceFile]) -> Res
     Ok(())
 }
 
-/// The half of [`Step::verify`] that also holds in a task's cgroup.
+/// Fails if a GPU outside the step can be opened. This test works only in the step's or a task's cgroup.
 pub fn verify_others_are_closed(
     step: &Step,
     node: &Node,
@@ -38,7 +38,7 @@ pub fn verify_others_are_closed(
     for (index, gres) in node.indexed() {
         if !step.gpus.contains(&index) && gres.is_among(open) && !gres.is_instance() {
             return Err(Error::node_mismatch(format!(
-                "the step holds GPUs {} but can also open GPU {index}, so the node's device list is not Slurm's",
+                "the step has GPUs {} but can also open GPU {index}, so the node's device list is not Slurm's",
                 step.gpus
             )));
         }

@@ -62,7 +62,7 @@ impl SrunOptions {
     }
 }
 
-/// The user can forge this, so it only ever chooses among the step's own GPUs and CPUs.
+/// What `srun` tells the nodes. A user can forge it, so it may only choose among the step's own GPUs and CPUs.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Forwarded {
     /// `--gres-flags=allow-task-sharing`
@@ -78,8 +78,8 @@ pub struct Forwarded {
 }
 
 impl Forwarded {
-    /// Carries it, for every step, since a node may have a default that `srun` does not know of. With this prefix it
-    /// gets through `--export=NONE`, and Slurm removes it before any task starts, with or without the plugin.
+    /// `srun` sets this for every step, because a node may have a default that `srun` does not know. With this prefix
+    /// the variable survives `--export=NONE`, and Slurm removes it before any task starts.
     pub const VARIABLE: &str = "_SLURM_SPANK_OPTION_gpu_remap_launch";
     /// Says that `srun` expects a mapping. The node's plugin removes it, so a task that has it is on a node without one.
     pub const EXPECTED: &str = "SLURM_GPU_REMAP_LAUNCH";

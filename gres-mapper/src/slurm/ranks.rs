@@ -1,4 +1,4 @@
-//! How many tasks a step has on all its nodes, and which of Slurm's records holds task 0.
+//! The number of a step's tasks on all nodes, and the component that has task 0.
 
 use crate::model::numbers::digits_in;
 use crate::{CpuSet, Environment};
@@ -18,7 +18,7 @@ pub(crate) fn tasks_in_step(env: &Environment) -> Option<usize> {
     Some(total as usize)
 }
 
-/// What, beside its number, names a step or one component of it to Slurm's controller.
+/// Identifies a step, or one component of it, together with the step's number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StepPart {
     /// The job.
@@ -31,7 +31,7 @@ impl StepPart {
     /// The part that has task 0, of a step whose components have these values of `--het-group`.
     /// `job` is that of any one of them, and `env` is the environment of `srun`.
     pub fn with_task_0(job: u32, het_groups: &[String], env: &Environment) -> Self {
-        // Any set of numbers would do.
+        // `CpuSet` serves here as a plain set of numbers.
         let groups: CpuSet = het_groups.join(",").parse().unwrap_or_default();
         // Where srun makes the job itself, it sets only the older name.
         let job_of = |group: u32| {

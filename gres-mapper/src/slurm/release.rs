@@ -5,7 +5,7 @@ use crate::SlurmVersion;
 /// The oldest release that gpu-remap knows.
 pub const OLDEST: SlurmVersion = SlurmVersion::new(23, 11, 0);
 
-/// The release that the model takes where none is named.
+/// The release that the model uses by default.
 pub const USUAL: SlurmVersion = SlurmVersion::new(24, 11, 5);
 
 /// From here on, tasks under `allow-task-sharing` are told positions in the step, not indices.

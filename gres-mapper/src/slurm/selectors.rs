@@ -5,8 +5,8 @@ use crate::{Environment, GresIndex, Node, Selector, Step};
 /// No UUID is longer.
 const LONGEST_NAME: usize = 96;
 
-/// Learns both from the step's variables, before Slurm writes each task's. A variable that holds
-/// anything but the step's GPUs is the user's: `Flags=` in `gres.conf` has turned it off.
+/// Learns from the step's variables which of them Slurm sets, and whether it uses UUIDs. A variable that does not list
+/// the step's GPUs is the user's, because `Flags=` in `gres.conf` has turned it off.
 pub fn adopt_slurm_names(node: &mut Node, step: &Step) {
     node.selectors.clear();
     for &selector in Selector::SLURM_DEFAULT {
@@ -25,7 +25,7 @@ pub fn adopt_slurm_names(node: &mut Node, step: &Step) {
     }
 }
 
-/// If `list` is what Slurm would write for `gpus`, gives them the UUIDs in it, and says so.
+/// If Slurm could have written `list` for `gpus`, stores the UUIDs from it and returns true.
 pub(crate) fn adopt_uuids(node: &mut Node, gpus: &[GresIndex], list: &str) -> bool {
     let Some(uuids) = step_names(node, gpus, list) else {
         return false;

@@ -1,4 +1,4 @@
-//! From what `slurmstepd` says of a step, before it starts any task, to a [`Step`].
+//! Builds a [`Step`] from what `slurmstepd` knows before it starts any task.
 
 use super::binding::gpus_per_task;
 use super::cpu_bind::typed_form;

@@ -1,4 +1,4 @@
-//! A job's header beats `--ntasks-per-node` on `srun`, since it exports the number of all its tasks.
+//! `#SBATCH` lines override `--ntasks-per-node` on `srun`, because the job exports its total number of tasks.
 
 use super::SrunOptions;
 use crate::Environment;
@@ -35,7 +35,7 @@ pub fn overridden_tasks(
         _ => ", which leaves GPUs idle",
     };
     Some(format!(
-        "the job's header overrides --ntasks-per-node={typed}, so a node runs {on_node} and not {typed} tasks{effect}; \
+        "the #SBATCH lines override --ntasks-per-node={typed}, so a node runs {on_node} and not {typed} tasks{effect}; \
          give the job --ntasks-per-node={typed} too, and no --ntasks"
     ))
 }

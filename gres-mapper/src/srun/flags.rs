@@ -15,8 +15,8 @@ use crate::{Error, Request};
 #[derive(Parser, Debug, Clone, Default, PartialEq)]
 #[command(no_binary_name = true, args_override_self = true, infer_long_args = true, about = None, long_about = None)]
 pub struct Flags {
-    /// The words of the plugin's flag
-    #[arg(long, value_name = "WORD,...", num_args = 0..=1, require_equals = true, default_missing_value = "repair")]
+    /// The plugin's mode and options
+    #[arg(long, value_name = "MODE,OPTION,...", num_args = 0..=1, require_equals = true, default_missing_value = "repair")]
     pub gpu_remap: Option<Request>,
     /// How many nodes; the first is shown
     #[arg(short = 'N', long, value_name = "N", value_parser = fewest)]
@@ -30,16 +30,16 @@ pub struct Flags {
     /// How many GPUs the step takes of the allocation, lowest first
     #[arg(short = 'G', long, value_name = "N", value_parser = count)]
     gpus: Option<NonZeroU16>,
-    /// The same on each node
+    /// Like --gpus, for each node
     #[arg(long, value_name = "N", value_parser = count)]
     gpus_per_node: Option<NonZeroU16>,
-    /// The same, as gpu:N
+    /// GPUs for each node, as gpu:N
     #[arg(long, value_name = "LIST")]
     gres: Option<String>,
     /// How many GPUs each task asks for
     #[arg(long, value_name = "N", value_parser = count, conflicts_with = "ntasks_per_gpu")]
     gpus_per_task: Option<NonZeroU16>,
-    /// The same, as gres/gpu=N
+    /// GPUs for each task, as gres/gpu=N
     #[arg(long, value_name = "LIST")]
     tres_per_task: Option<String>,
     /// How many tasks share a GPU
@@ -48,10 +48,10 @@ pub struct Flags {
     /// none, closest, single:N, per_task:N, map_gpu:LIST or mask_gpu:LIST
     #[arg(long, value_name = "FORM")]
     gpu_bind: Option<String>,
-    /// The same, as gres/gpu:FORM
+    /// The GPU binding, as gres/gpu:FORM
     #[arg(long, value_name = "LIST")]
     tres_bind: Option<String>,
-    /// Of these, allow-task-sharing changes the answer
+    /// Only allow-task-sharing affects the prediction
     #[arg(long, value_name = "FLAGS")]
     gres_flags: Option<String>,
     /// How many CPUs each task asks for
@@ -85,7 +85,7 @@ pub struct Flags {
     external_launcher: bool,
     #[command(flatten)]
     others: IgnoredFlags,
-    /// A program, which is passed over, or a whole line that begins with srun
+    /// A program, which is ignored, or a whole command line that begins with srun
     #[arg(trailing_var_arg = true, value_name = "LINE")]
     rest: Vec<String>,
 }
@@ -169,7 +169,7 @@ impl Flags {
         Ok(line)
     }
 
-    /// Refuses a program that is none.
+    /// Refuses a line with several components, or whose program is really a value of `--gpu-remap`.
     fn checked(self) -> Result<Self, Error> {
         if self.rest.iter().any(|word| word == ":") {
             return Err(Error::invalid(
@@ -192,7 +192,7 @@ impl Flags {
         }
     }
 
-    /// Whether none describes a step.
+    /// Whether no flag describes a step.
     pub fn is_empty(&self) -> bool {
         let mut flags = self.clone();
         flags.gpu_remap = None;
@@ -200,7 +200,7 @@ impl Flags {
         flags == Self::default()
     }
 
-    /// Those that were given and that the model does not follow, each as `--name`.
+    /// The flags that were given and that the model ignores, each as `--name`.
     pub(super) fn passed_over(&self) -> Vec<String> {
         let mut names = self.others.0.clone();
         if self
@@ -261,7 +261,7 @@ impl Flags {
         options
     }
 
-    /// Those that bear on CPUs.
+    /// The flags that affect CPUs.
     pub fn cpu_flags(&self) -> CpuFlags<'_> {
         let one_thread = (self.hint.as_deref() == Some("nomultithread")).then_some(1);
         let form = self.cpu_bind.as_deref().unwrap_or("");

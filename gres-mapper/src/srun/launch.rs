@@ -1,4 +1,4 @@
-//! What comes of a launch: each task on stock Slurm, and with the plugin.
+//! The result of a launch: each task on stock Slurm, and with the plugin.
 
 use crate::mapping::{Outcome, Start};
 use crate::placement::{Nearness, Remedies};
@@ -6,7 +6,7 @@ use crate::runtime::View;
 use crate::stock::Simulation;
 use crate::{CpuSet, Environment, GresIndex, GresSet, List, Task, Vendor};
 
-/// One step on its first node. The tasks stand by local rank.
+/// One step on its first node. The tasks are ordered by local rank.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Launch {
@@ -14,11 +14,11 @@ pub struct Launch {
     pub gpus: GresSet,
     /// Its tasks on a node without the plugin.
     pub stock: Vec<LaunchedTask>,
-    /// The same with the plugin.
+    /// The tasks on a node with the plugin.
     pub remapped: Vec<LaunchedTask>,
 }
 
-/// A task as its program finds it. One that does not start is as Slurm left it.
+/// A task when its program starts. A task that the plugin stops has Slurm's values.
 #[derive(Debug, Clone, PartialEq)]
 pub struct LaunchedTask {
     env: Environment,
@@ -72,12 +72,12 @@ impl LaunchedTask {
         self.devices.iter().flatten().copied().collect()
     }
 
-    /// The same, with `None` for a GPU that Slurm does not manage, such as a display's.
+    /// Like [`Self::gpus`], with `None` for a GPU that Slurm does not manage, such as a display GPU.
     pub fn devices(&self) -> &[Option<GresIndex>] {
         &self.devices
     }
 
-    /// Those of its step's GPUs that it can open, as NCCL and CUDA IPC must to reach a peer.
+    /// The step's GPUs that the task can open. NCCL and CUDA IPC need that to reach a peer.
     pub fn reachable(&self) -> &GresSet {
         &self.reachable
     }
@@ -117,7 +117,7 @@ impl LaunchedTask {
         self.failure.is_none()
     }
 
-    /// Why it is not.
+    /// Why the plugin does not start the task.
     pub fn failure(&self) -> Option<&str> {
         self.failure.as_deref()
     }

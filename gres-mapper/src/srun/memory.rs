@@ -4,7 +4,7 @@ use crate::slurm::cpu_bind::{number, repeated};
 use crate::text::printable;
 use crate::{CpuSet, Environment, Error, Node, Task};
 
-/// The form without the words that may stand before it, and whether `prefer` is among those.
+/// The form without `verbose`, `quiet` and `prefer`, and whether `prefer` was given.
 fn split(value: &str) -> (&str, bool) {
     let mut form = value
         .trim_end_matches(",verbose")

@@ -248,7 +248,8 @@ impl Srun {
     }
 }
 
-/// So many keep the answer under a second. The work for each task grows with the square of the node's size.
+/// The most tasks that the model can predict within a second. The work for each task grows with the square of the
+/// node's size.
 fn most_tasks(node: &Node) -> usize {
     let tiles = node.gpus.iter().map(|gpu| usize::from(gpu.tiles)).sum();
     let counts = [tiles, node.gres.len(), node.ports.len(), node.domains.len()];

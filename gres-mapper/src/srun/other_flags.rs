@@ -21,7 +21,7 @@ const WITH_VALUE: &str = "\
     prolog qos/q relative/r reservation resources segment signal slurmd-debug sockets-per-node switches \
     task-epilog task-prolog thread-spec time/t time-min tmp wait/W wckey";
 
-/// The long names of those that were given.
+/// The long names of the ignored flags that were given.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub(super) struct IgnoredFlags(pub Vec<&'static str>);
 

@@ -1,4 +1,4 @@
-//! A model of what Slurm 23.11 to 26.05 gives each task, defect and all. The lab holds it to the real one.
+//! A model of what Slurm 23.11 to 26.05 gives each task, including the defect. The tests compare it with real Slurm.
 
 mod cpus;
 mod simulation;
@@ -124,7 +124,7 @@ fn numbered(indices: &[u32], from_zero: bool) -> Vec<ListEntry> {
     (0..).zip(indices).map(entries).collect()
 }
 
-/// How many GPUs a confined task is told of, given the `bits` of its mask and its step's `gpus`.
+/// How many GPUs Slurm lists for a confined task, given the `bits` of its mask and its step's `gpus`.
 fn masked(bits: &[u32], gpus: &[u32], slurm: SlurmVersion) -> usize {
     let counts = |bit: &&u32| slurm >= WHOLE_MASKS || gpus.contains(bit);
     bits.iter().filter(counts).count().max(1)

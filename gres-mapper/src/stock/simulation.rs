@@ -28,7 +28,7 @@ pub struct Simulation<'a> {
     pub cpus: CpuFacts,
     /// The rank of each of the node's tasks among those of all nodes.
     pub ranks: Vec<usize>,
-    /// How many those are.
+    /// The number of tasks on all nodes.
     pub all_tasks: usize,
     /// Whether the plugin uses this Slurm's private interfaces.
     pub is_checked: bool,
@@ -36,7 +36,7 @@ pub struct Simulation<'a> {
     pub is_readable: bool,
     /// Whether Slurm constrains only the job, which has these GPUs.
     pub jobs_filter: Option<GresSet>,
-    /// What happens to a task just before `task_init`. If it says no, the task dies there.
+    /// Tests use this to change a task just before `task_init`. If it returns false, the task dies there.
     pub meddle: fn(&mut Task) -> bool,
 }
 
@@ -50,7 +50,7 @@ pub struct SimulatedStep {
 }
 
 impl<'a> Simulation<'a> {
-    /// One in which nothing goes wrong.
+    /// A simulation in which nothing fails.
     pub fn new(node: &'a Node, step: Step, options: Option<SrunOptions>, cpus: CpuFacts) -> Self {
         Self {
             ranks: (0..step.tasks).collect(),
@@ -184,7 +184,7 @@ impl<'a> Simulation<'a> {
     }
 }
 
-/// `slurmstepd`, as the sequence meets it.
+/// A model of `slurmstepd`.
 struct Model<'a> {
     simulation: &'a Simulation<'a>,
     last_allowed: RefCell<GresSet>,
@@ -227,7 +227,8 @@ impl Slurmstepd for Model<'_> {
 }
 
 impl NodeSource for Model<'_> {
-    /// It gives no more than the real one would, so that a mapping which needs more goes wrong here too.
+    /// Returns only the facts that are `needed`, as the plugin does. So a mapping that uses other facts fails in the
+    /// tests too.
     fn read_node(&self, step: &Step, needed: FactsNeeded) -> Result<Node, Error> {
         if !self.simulation.is_readable {
             return Err(Error::new(ErrorKind::Driver, "the driver is sick"));

@@ -165,7 +165,7 @@ fn placement_leaves_alone_a_binding_that_only_the_task_knows_of() {
         (
             "0,1",
             "gres/gpu:map_gpu:1,0",
-            "was not told of the step's binding, so Slurm's choice of GPUs stays; add --gpu-bind=none",
+            "did not forward of the step's binding, so Slurm's choice of GPUs stays; add --gpu-bind=none",
         ),
         (
             "0,1",

@@ -216,7 +216,7 @@ fn what_slurm_cannot_tell_either_is_not_guessed() {
     assert!(
         part.run(2, "none", "per-task")
             .1
-            .starts_with("Slurm names GPUs 0,1, but the job has 1,2,3")
+            .starts_with("Slurm gave the task GPUs 0,1, but the job has 1,2,3")
     );
     let (lists, said, _) = Execs { job: None, ..part }.run(2, "per_task:1", "repair");
     assert!(lists == "0 1" && said.contains("scontrol does not answer"));

@@ -1,4 +1,4 @@
-//! Which card the word `nic` names.
+//! Which card the option `nic` names.
 
 use crate::fixtures::uniform;
 use gres_mapper::placement::nearest_ports;

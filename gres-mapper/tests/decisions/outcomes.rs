@@ -32,12 +32,8 @@ fn strict_fails_a_task_for_any_warning_but_a_missing_card() {
             "fails: strict: GPUs are named by number",
         ),
         ("1,3", "nic,strict", "nic found no active port"),
-        (
-            "9",
-            "repair",
-            "GPUs were not remapped: the step holds GPU 9",
-        ),
-        ("9", "strict", "fails: the step holds GPU 9"),
+        ("9", "repair", "GPUs were not remapped: the step has GPU 9"),
+        ("9", "strict", "fails: the step has GPU 9"),
     ] {
         let said = said(&uniform(4), held, words);
         assert!(

@@ -1,4 +1,4 @@
-//! Tasks that share an Intel card.
+//! Tasks that share an Intel GPU.
 
 use gres_mapper::examples;
 

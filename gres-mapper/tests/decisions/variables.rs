@@ -161,7 +161,7 @@ fn beside_a_display_gpu_of_another_model_repair_acts_only_if_slurm_lost_a_gpu() 
     check(&node, "", &rows);
     let step = step("1,3", 2);
     let said = |words| warnings(&node, &step, words, &task(&node, &step, 0, PAIR));
-    assert!(said("repair").ends_with("add the word uuid"));
+    assert!(said("repair").ends_with("add the option uuid"));
 }
 
 #[test]
@@ -243,7 +243,7 @@ fn tasks_that_get_fewer_gpus_than_they_asked_for_are_told() {
     let (node, mut step) = (uniform(4), step("0,1", 2));
     step.options.gpus_per_task = Some(2);
     assert!(
-        warnings(&node, &step, "per-task", &task(&node, &step, 0, "")).contains("some get fewer")
+        warnings(&node, &step, "per-task", &task(&node, &step, 0, "")).contains("some tasks get fewer")
     );
     assert_eq!(
         warnings(&node, &step, "repair", &task(&node, &step, 0, "")),

@@ -14,7 +14,7 @@ fn dgx(held: &'static str, job: Option<&'static str>, step: Option<&'static str>
 }
 
 #[test]
-fn a_job_whose_nearer_cores_idle_gets_one_remark_that_keeps_its_c_if_that_will_do() {
+fn a_job_whose_nearer_cores_idle_gets_one_note_that_keeps_its_c_if_that_will_do() {
     let srun = dgx("0-7", None, Some(LOWEST));
     let ended = srun.run("-n8 -c4", "per-task,cpus,strict");
     ended.assert_warns_once("8 of a node's 8 tasks are far");

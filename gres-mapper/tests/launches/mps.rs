@@ -1,4 +1,4 @@
-//! Which tasks the word `mps` gives a daemon, and how the clients of a job's own name their GPUs.
+//! Which tasks the option `mps` gives a daemon, and how the clients of a job's own name their GPUs.
 
 use gres_mapper::mapping::hides_mps;
 use gres_mapper::{DaemonOwner, Request, examples};

@@ -136,7 +136,7 @@ fn uuid_and_the_identity_variables() {
     let by_number = Srun::on(unconstrained(), "0,5").run("-n2", "uuid");
     assert_eq!(by_number.values("CUDA_VISIBLE_DEVICES"), ["0,5"; 2]);
     assert_eq!(by_number.values("CUDA_DEVICE_ORDER"), ["unset"; 2]);
-    by_number.assert_warns_once("drop the word uuid");
+    by_number.assert_warns_once("drop the option uuid");
 }
 
 #[test]

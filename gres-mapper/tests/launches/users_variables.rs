@@ -70,7 +70,7 @@ fn by_rank_leaves_each_bound_task_its_own_mig_instance() {
         [ended.values("RANK"), ended.values("LOCAL_RANK")],
         [["0", "1"], ["0", "0"]]
     );
-    ended.assert_warns_once("each sees only its own");
+    ended.assert_warns_once("each task sees only its own");
     assert_eq!(srun.run("-n2", "by-rank").uses, [[1, 3]; 2]);
 }
 

@@ -120,8 +120,8 @@ unsafe fn register(spank: spank_t) {
     }));
     let mut option = spank_option {
             name: c"gpu-remap".as_ptr(),
-            arginfo: c"WORDS".as_ptr(),
-            usage: c"Give each task its right GPUs. WORDS is at most one mode and any options, with commas between. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), auto (per-task if the step binds GPUs, else by-rank), off, audit (only logs what a site's default=repair would change). Options: cpus (also the nearest CPUs), nic (the nearest network cards), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), mps (with per-task: an MPS daemon for each shared GPU), local-rank, uuid, verbose, strict.".as_ptr(),
+            arginfo: c"MODE,...".as_ptr(),
+            usage: c"Give each task the right GPUs. The value is at most one mode and any options, separated by commas. Modes: repair (the default; the GPUs that the Slurm flags asked for), by-rank (all the step's GPUs, the nearest at the local rank), per-task (only the nearest), auto (per-task if the step binds GPUs, else by-rank), off, audit (only logs what a site's default=repair would change). Options: cpus (also the nearest CPUs), nic (the nearest NICs), torch (the variables of torch.distributed), spare-first or spare-last (with per-task: the tasks left over need no GPU), mps (with per-task: an MPS daemon for each shared GPU), local-rank, uuid, verbose, strict.".as_ptr(),
             has_arg: 2,
             val: 0,
             cb: Some(on_option),

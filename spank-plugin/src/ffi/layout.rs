@@ -40,7 +40,7 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
-    /// The one that `srun` hands to `local_user_init`. In a heterogeneous step it is any one component's.
+    /// The layout that `srun` passes to `local_user_init`. In a heterogeneous step it can be any component's.
     ///
     /// # Safety
     /// `spank` must be the handle for that hook.
@@ -52,7 +52,7 @@ impl Layout {
         unsafe { Self::read(spank.cast::<Handle>().as_ref()?.job.as_ref()?.layout) }
     }
 
-    /// Asks the controller for that of one part of step number `step`, by Slurm's public interface.
+    /// Asks the controller for the layout of one part of step number `step`, through Slurm's public interface.
     pub fn of_part(part: StepPart, step: u32) -> Option<Self> {
         // SAFETY: the types are those of slurm/slurm.h, and an ID holds only numbers. A layout is null or ours to free.
         unsafe {

@@ -55,7 +55,7 @@ pub(crate) struct ParsedOptions {
 }
 
 impl ParsedOptions {
-    /// Those of the step, or of the component that `srun` is parsing.
+    /// The options of the step, or of the component that `srun` is parsing.
     pub fn current() -> Option<Self> {
         let process = libc::RTLD_DEFAULT;
         // SAFETY: the types are those of src/common/slurm_opt.h and xmalloc.h. Only srun has
@@ -73,7 +73,7 @@ impl ParsedOptions {
         }
     }
 
-    /// Those that `srun` launches with: one set, or one for each component of a heterogeneous step.
+    /// The options that `srun` launches with: one set, or one for each component of a heterogeneous step.
     pub fn of_all_components() -> Vec<Self> {
         let Some(current) = Self::current() else {
             return Vec::new();

@@ -4,7 +4,7 @@ use gres_mapper::variables::is_relevant;
 use gres_mapper::{Change, Environment, Error, ErrorKind};
 use slurm_spank::SpankHandle;
 
-/// The variables that the mapper cares for, as they stand.
+/// The current values of the variables in the mapper's table.
 pub(super) fn read(spank: &SpankHandle) -> Environment {
     let entries = spank.job_env_os().unwrap_or_default();
     let pairs = entries.iter().filter_map(|entry| {

@@ -1,5 +1,5 @@
 /* Prints the render minor of each device that AMD's real HIP lists. kfd-driver.c gives a GPU that many GiB, since
- * the partitions of a card have one PCI address. */
+ * the partitions of a GPU have one PCI address. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -110,7 +110,7 @@ FILE *fopen(const char *path, const char *mode)
 }
 FILE *fopen64(const char *, const char *) __attribute__((alias("fopen")));
 
-/* ONE_LINK is a folder that has only the folder 0. */
+/* ONE_LINK is a directory that has only the directory 0. */
 DIR *opendir(const char *path)
 {
 	if (!strcmp(path, TOPOLOGY "nodes"))

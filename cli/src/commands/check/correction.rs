@@ -1,4 +1,4 @@
-//! Lines for `gres.conf` that put this node right, and leave every other node as it is.
+//! Writes lines for `gres.conf` that correct this node and change no other node.
 
 use gres_mapper::{Error, ErrorKind};
 use node_probe::SlurmFiles;
@@ -13,7 +13,7 @@ pub(super) struct Correction {
     pub lines: Vec<String>,
 }
 
-/// `entries` stand in the right order.
+/// `entries` are in the right order.
 pub(super) fn lines(
     files: &SlurmFiles,
     entries: &[Entry],
@@ -45,7 +45,7 @@ pub(super) fn lines(
     for (place, source) in &old {
         let others = without(source.nodes.as_ref().unwrap_or(&all_nodes), &files.node)?;
         if !others.is_empty() {
-            // Its copy would move past that node's other lines, and so reorder its GPUs.
+            // A copy of this line would come after that node's other lines, and so reorder its GPUs.
             if gres
                 .other_nodes
                 .iter()

@@ -137,7 +137,7 @@ fn wrong_cores(entry: &Entry, sockets: &Sockets) -> Option<String> {
         .as_ref()
         .filter(|near| cores.overlap(near) < cores.len())
     {
-        return Some(format!("{has}, but hangs off cores {near}"));
+        return Some(format!("{has}, but is attached to cores {near}"));
     }
     let socket = sockets.split_by(cores)?;
     if machine::slurm_version().is_some_and(|slurm| slurm < WHOLE_SOCKETS) {
@@ -148,7 +148,7 @@ fn wrong_cores(entry: &Entry, sockets: &Sockets) -> Option<String> {
     ))
 }
 
-/// The places of the GPUs that Slurm does not manage, and that are like one that it does, as a display's is not.
+/// The places of the unmanaged GPUs that have the same model as a managed one. That excludes a display GPU.
 fn spares(node: &Node, entries: &[Entry]) -> Vec<usize> {
     let is_spare = |&place: &usize| {
         let gpu = &node.gpus[place];
@@ -162,7 +162,7 @@ fn spares(node: &Node, entries: &[Entry]) -> Vec<usize> {
     (0..node.gpus.len()).filter(is_spare).collect()
 }
 
-/// What to do instead, where no lines would be safe to install.
+/// The remedy to give if no corrected lines would be safe to install.
 fn obstacle(
     node: &Node,
     files: &SlurmFiles,
@@ -181,7 +181,7 @@ fn obstacle(
         )
     } else if entries.len() < node.gres.len().max(declared) {
         // Slurm takes a node with fewer GPUs than it counts out of service.
-        Some("put the missing device right first, and check again")
+        Some("fix the missing device first, and check again")
     } else if take_turns && is_misordered {
         Some(
             "use AutoDetect=nvml, rsmi or oneapi: without it Slurm groups GPUs by type, and here the types take turns",

@@ -14,7 +14,7 @@ use crate::output::finding::Finding;
 
 const DROP_INS: &str = "/etc/slurm/plugstack.conf.d/*.conf";
 const MAX_FILES: usize = 1024;
-/// Where Slurm looks for a plugin that is named without a folder, in the usual builds.
+/// Where Slurm looks for a plugin that is named without a directory, in the usual builds.
 const PLUGIN_DIRECTORIES: &str = "/usr/local/lib/slurm:/usr/lib64/slurm:/usr/lib/x86_64-linux-gnu/slurm-wlm:/usr/lib/aarch64-linux-gnu/slurm-wlm";
 
 struct Plugin {

@@ -67,7 +67,7 @@ pub(super) fn by_slurmd(files: &SlurmFiles, report: &mut Report) {
     }
 }
 
-/// Our parsers pass over characters that an editor hides, and Slurm's do not.
+/// Finds invisible characters. Our parsers ignore them, but Slurm's do not.
 pub(super) fn of_text(
     probe: &Probe,
     slurm_conf: &str,

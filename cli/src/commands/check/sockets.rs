@@ -13,7 +13,7 @@ pub(super) struct Sockets<'a> {
     cores: &'a [Core],
     /// Each one's cores.
     sockets: Vec<CpuSet>,
-    /// With `config_overrides`, Slurm's may not be the machine's. Each stands for a NUMA domain then.
+    /// With `config_overrides`, Slurm's sockets may differ from the hardware. Each then stands for a NUMA domain.
     are_made_up: bool,
 }
 
@@ -55,7 +55,7 @@ impl<'a> Sockets<'a> {
         }
     }
 
-    /// The cores of those that a GPU hangs off, if that can be told.
+    /// The cores of the GPU's sockets, if they are known.
     pub fn cores_near(&self, gpu: &Gpu) -> Option<CpuSet> {
         if self.are_made_up {
             return self.sockets.get(gpu.locality.numa? as usize).cloned();
@@ -72,7 +72,7 @@ impl<'a> Sockets<'a> {
         Some(near.flat_map(CpuSet::iter).collect::<CpuSet>()).filter(|cores| !cores.is_empty())
     }
 
-    /// One of which `cores` are only a part.
+    /// A socket that `cores` covers only in part.
     pub fn split_by(&self, cores: &CpuSet) -> Option<&CpuSet> {
         self.sockets
             .iter()

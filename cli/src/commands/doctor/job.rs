@@ -25,7 +25,7 @@ const MPI_LIBRARIES: [&str; 5] = [
 pub struct Job {
     pub probe: Probe,
     pub process: Process,
-    /// The process's, with what an `env` before the program sets.
+    /// The process's environment, with any variables that `env` sets in front of the program.
     pub env: Environment,
     pub here: Result<NodeView, Error>,
     /// As it was typed.
@@ -41,7 +41,7 @@ pub struct Job {
 pub struct Program {
     /// What is loaded before `main`.
     pub at_start: Closure,
-    /// That, and what Python loads with mpi4py.
+    /// The same libraries, and those that Python loads with mpi4py.
     pub in_the_end: Closure,
 }
 
@@ -104,7 +104,7 @@ impl Job {
         if name.starts_with("python") || at_start.find("libpython").is_some() {
             match python::mpi4py(path, arguments, &self.env, &self.loader, &at_start) {
                 Ok(loaded) => in_the_end = loaded.unwrap_or(in_the_end),
-                Err(cause) => doubt(&cause, "put the folder that holds mpi4py in PYTHONPATH"),
+                Err(cause) => doubt(&cause, "put the directory that holds mpi4py in PYTHONPATH"),
             }
         }
         let late = Some(&in_the_end).filter(|late| late.objects.len() > at_start.objects.len());
@@ -120,7 +120,7 @@ impl Job {
                 );
                 doubt(
                     &cause,
-                    "load its module, or add its folder to LD_LIBRARY_PATH",
+                    "load its module, or add its directory to LD_LIBRARY_PATH",
                 );
             }
         }

@@ -102,19 +102,21 @@ fn notes(job: &Job) -> Vec<Advice> {
 
 fn what_was_checked(job: &Job) -> String {
     let checked = match job.program {
-        Some(_) => "the GPUs, processes, network cards and the program's libraries",
+        Some(_) => "the GPUs, processes, NICs and the program's libraries",
         None if job.command.is_empty() => {
-            "the GPUs, processes and network cards; for its libraries too, name the program after --"
+            "the GPUs, processes and NICs; for its libraries too, name the program after --"
         }
         None => {
-            "the GPUs, processes and network cards; for a program's libraries too, put doctor inside the script"
+            "the GPUs, processes and NICs; for a program's libraries too, put doctor inside the script"
         }
     };
     match job.process.slurm {
         Some(_) => format!(
-            "no finding in {checked}. This judged its own step, so give that the real one's flags"
+            "no finding in {checked}. This checked only the step that doctor ran in, so give srun the flags of the real step"
         ),
-        None => format!("no finding in {checked}. This judged no step, so run it with srun too"),
+        None => format!(
+            "no finding in {checked}. This checked no Slurm step; to check one, start doctor with srun"
+        ),
     }
 }
 

@@ -33,7 +33,7 @@ pub struct Explain {
     /// The step's CPUs on the node, such as 0-7,64-71 [default: what its flags give it in a job with the whole node]
     #[arg(long, value_name = "LIST")]
     pub step_cpus: Option<CpuSet>,
-    #[arg(long, value_name = "WORD,...", help = VALUE_HELP, long_help = VALUE_LONG_HELP)]
+    #[arg(long, value_name = "MODE,OPTION,...", help = VALUE_HELP, long_help = VALUE_LONG_HELP)]
     #[arg(default_missing_value = "repair", num_args = 0..=1)]
     pub remap: Option<Request>,
     /// Predict a site's default= in plugstack.conf, with the value of --remap
@@ -42,7 +42,7 @@ pub struct Explain {
     /// The Slurm release [default: the snapshot's, or 24.11]
     #[arg(long, value_name = "VERSION")]
     pub slurm: Option<SlurmVersion>,
-    /// Take the node to run without ConstrainDevices
+    /// Assume that the node runs without ConstrainDevices
     #[arg(long)]
     pub unconstrained: bool,
     /// Print JSON

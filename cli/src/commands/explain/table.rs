@@ -7,7 +7,7 @@ use gres_mapper::{GresIndex, Vendor};
 use super::prediction::{Prediction, Row, Side};
 use crate::output::{Page, Tone, cell, listed};
 
-/// The variables that name a task's network cards, for UCX and for Slingshot.
+/// The variables that name a task's NICs, for UCX and for Slingshot.
 const NICS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];
 
 /// A title for the first line, a heading, and a cell for each task.
@@ -143,7 +143,7 @@ fn conclude(page: &mut Page, prediction: &Prediction) {
     {
         page.line(
             Tone::Bad,
-            "Stock Slurm shuts each task off from its peers' GPUs.",
+            "Stock Slurm confines each task, so that it cannot open its peers' GPUs.",
         );
     }
     let remedies: BTreeSet<&str> = tasks.iter().filter_map(|row| row.remapped.nearer).collect();
@@ -175,7 +175,7 @@ fn conclude(page: &mut Page, prediction: &Prediction) {
     }
     if !prediction.passed_over.is_empty() {
         let flags = prediction.passed_over.join(", ");
-        page.line(Tone::Plain, &format!("The prediction passes over {flags}."));
+        page.line(Tone::Plain, &format!("The prediction ignores {flags}."));
     }
     for warning in &prediction.warnings {
         page.line(Tone::Bad, &format!("gpu-remap warns: {warning}"));

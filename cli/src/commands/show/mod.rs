@@ -21,7 +21,7 @@ use crate::verdict::Verdict;
 
 #[derive(Args)]
 pub struct Show {
-    /// Also draw the node's NUMA domains, GPUs and network cards
+    /// Also draw the node's NUMA domains, GPUs and NICs
     #[arg(long, conflicts_with = "json")]
     pub topology: bool,
     /// Ask the installed CUDA, HIP or Level Zero library, and exit 1 unless it lists the same devices
@@ -52,7 +52,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
         inventory
             .doubt
             .iter()
-            .map(|doubt| format!("cannot tell which GPUs it should have: {doubt}")),
+            .map(|doubt| format!("cannot tell which GPUs the process should have: {doubt}")),
     );
     if inventory.lacks_peers {
         notes.push(LATE_PEERS.to_owned());
@@ -70,8 +70,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
     }
     if process.slurm.is_some() && !here.has_slurm_files {
         notes.push(
-            "slurm.conf is not here, so less can be told about the GPUs that it should have"
-                .to_owned(),
+            "slurm.conf is not here, so the check of the expected GPUs is incomplete".to_owned(),
         );
     }
     notes.extend(daemon(&process.env));
@@ -160,7 +159,7 @@ pub fn run(options: &Show, probe: &Probe) -> Verdict {
     Ok(fine)
 }
 
-/// What comes of asking the MPS daemon that CUDA would look for, if there is any sign of one.
+/// A note on whether the MPS daemon that CUDA would use answers. `None` if there is no sign of a daemon.
 fn daemon(env: &Environment) -> Option<String> {
     let directory = mps::pipe_directory(env);
     let is_named = env.get("CUDA_MPS_PIPE_DIRECTORY").is_some();

@@ -23,7 +23,7 @@ const COLUMNS: [(&str, usize); 7] = [
     ("NIC", 19),
 ];
 
-/// What one task brings to the table.
+/// One task's row and notes.
 #[derive(Serialize, Deserialize)]
 pub struct Task {
     rank: u32,

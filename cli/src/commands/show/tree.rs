@@ -1,4 +1,4 @@
-//! The node as a tree of NUMA domains, GPUs and network cards.
+//! The node as a tree of NUMA domains, GPUs and NICs.
 
 use std::collections::BTreeMap;
 

@@ -8,7 +8,7 @@ use std::ffi::OsStr;
 use crate::{Change, Environment, Selector, Step, StepKind, Task};
 
 const FILE_VARIABLES: [&str; 2] = ["APPTAINER_ENV_FILE", "SINGULARITY_ENV_FILE"];
-/// The file passes these on only where the mapping has set them. It always passes those that select GPUs.
+/// `apptainer.env` passes these variables only if the mapping has set them. It always passes the GPU variables.
 const IF_SET_BY_US: [&str; 14] = [
     "GPU_REMAP_DEVICE",
     "LOCAL_RANK",
@@ -47,7 +47,8 @@ pub(crate) fn pass_on(step: &Step, task: &Task, changes: &[Change]) -> Vec<Chang
     let Some(file) = task.env_file.as_ref().filter(|_| !has_users_file) else {
         return added;
     };
-    // Apptainer reads this name too, and prefers its own. So a script that sets either name gets its own file.
+    // Apptainer also reads this variable, but prefers `APPTAINER_ENV_FILE`. So a script can replace our file by setting
+    // either.
     added.push(Change::set("SINGULARITY_ENV_FILE", file));
     let mut names = IF_SET_BY_US.to_vec();
     names.retain(|name| changes.iter().any(|change| change.name == *name));
@@ -57,8 +58,9 @@ pub(crate) fn pass_on(step: &Step, task: &Task, changes: &[Change]) -> Vec<Chang
     added
 }
 
-/// A typed `--env-file` replaces our file. All of a lifted step's containers would then use the step's first GPU.
-/// So a task with one GPU also gets copies. Our file beats them, and no script can narrow a list of one.
+/// A typed `--env-file` replaces our file, and all containers of a lifted step would then use the step's first GPU. So
+/// a task with one GPU also gets `APPTAINERENV_` copies. They do no harm: our file overrides them, and no script can
+/// narrow a list of one GPU.
 fn copies_for_one_gpu(task: &Task, changes: &[Change]) -> Vec<Change> {
     let written = |name: &str| {
         changes

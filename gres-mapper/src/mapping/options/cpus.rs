@@ -1,4 +1,4 @@
-//! What the word `cpus` means for one task: its CPUs, its memory, and Slurm's variables about both.
+//! The option `cpus`: one task's CPUs and memory binding, and Slurm's variables that describe them.
 
 use super::far_tasks;
 use crate::mapping::plan::Plan;
@@ -18,12 +18,12 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
              drop that flag, or unset SLURM_CPU_BIND if it is inherited"
         ),
         Some(CpuObstacle::Unknown) if plan.step.host.is_unchecked => format!(
-            "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs{}",
+            "cpus cannot tell which CPUs the step has on this node, so the tasks keep Slurm's CPU binding{}",
             plan.step.host.if_unchecked()
         ),
         Some(CpuObstacle::Unknown) => {
-            "cpus cannot tell which CPUs the step has on this node, so the tasks keep theirs; \
-             take the whole node with --exclusive, or drop the word cpus"
+            "cpus cannot tell which CPUs the step has on this node, so the tasks keep Slurm's CPU binding; \
+             take the whole node with --exclusive, or drop the option cpus"
                 .to_owned()
         }
         None => match placement.cpus.get(task.rank) {
@@ -50,7 +50,7 @@ pub(crate) fn give_cpus(plan: &Plan, task: &Task, placed: bool, mapping: &mut Ma
             }
             _ if plan.overrides.keeps_variables => {
                 "the task keeps its CPUs, since its script chose its GPUs; \
-                leave that choice to gpu-remap, or drop the word cpus"
+                leave that choice to gpu-remap, or drop the option cpus"
                     .to_owned()
             }
             _ if plan.request.mode() == Mode::Auto => return,
@@ -81,7 +81,7 @@ fn memory_binding(
     let Some(locality) = gpu.map(|gpu| &gpu.locality) else {
         return Some(memory);
     };
-    // For a task that is all on another socket, its GPU's domain would make all its memory remote.
+    // Do not prefer the GPU's domain if all the task's CPUs are on another socket. All its memory would be remote.
     let is_on_its_socket =
         Nearness::of(node, cpus, &[locality]).is_some_and(|task| !task.is_all_remote());
     if memory.prefer && is_on_its_socket {

@@ -1,11 +1,11 @@
-//! The remark for a step in which `cpus` has had to leave tasks far from their GPUs.
+//! The note for a step in which `cpus` leaves some tasks far from their GPUs.
 
 use crate::mapping::plan::Plan;
 use crate::placement::{Nearness, Remedies};
 use crate::{CpuSet, Gpu, StepKind, Task};
 
-/// It is made where the job could do better by itself, or has the whole node and so expects to.
-/// The first task makes it for all.
+/// Task 0 prints the note for the node. There is a note only if the job's idle CPUs would help, or if the job has the
+/// whole node.
 pub(crate) fn note(plan: &Plan, task: &Task) -> Option<String> {
     let step = plan.step;
     if task.rank > 0 || step.kind != StepKind::Tasks {

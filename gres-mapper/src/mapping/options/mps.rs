@@ -1,7 +1,7 @@
-//! NVIDIA's Multi-Process Service: which tasks get a daemon under the word `mps`, and how a daemon's clients name GPUs.
+//! NVIDIA's Multi-Process Service: which tasks get a daemon under the option `mps`, and how a daemon's clients name GPUs.
 //!
-//! A client's numbers count those of the daemon's GPUs that the client can open, in PCI order.
-//! A list that starts with the UUID of a GPU which the daemon lacks gives no GPU at all.
+//! A client numbers the daemon's GPUs that it can open, in PCI order. If its list starts with the UUID of a GPU that
+//! the daemon lacks, it gets no GPU.
 
 use crate::mapping::plan::Plan;
 use crate::mapping::task::choice::Choice;
@@ -18,7 +18,7 @@ const MAX_CLIENTS: usize = 48;
 /// A client gets fewer work queues than a plain process, unless this variable gives it the plain number.
 pub const WORK_QUEUES: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "8");
 
-/// This has the last word on CUDA's variable.
+/// Call this last, because it may replace `CUDA_VISIBLE_DEVICES`.
 pub(crate) fn export(
     plan: &Plan,
     task: &Task,
@@ -26,7 +26,7 @@ pub(crate) fn export(
     numbering: &Numbering,
     mapping: &mut Mapping,
 ) {
-    // Its job's flag is meant for its steps.
+    // In a batch script, `mps` is meant for the script's steps.
     if plan.step.kind == StepKind::Launcher && !plan.overrides.keeps_variables {
         return;
     }
@@ -75,7 +75,7 @@ pub(crate) fn export(
     }
 }
 
-/// `None` for a task that needs none though others do. The error is a cause and its remedy.
+/// `Ok(None)` if this task has its GPU to itself. The error says why no task gets a daemon, and what to do.
 fn daemon(
     plan: &Plan,
     task: &Task,
@@ -95,7 +95,7 @@ fn daemon(
         plan.allocation[position].gpu,
         plan.allocation.uuid(position),
     ) else {
-        return Err("the GPU's UUID is not known here; drop the word mps");
+        return Err("the GPU's UUID is not known here; drop the option mps");
     };
     let stem = task
         .mps
@@ -117,18 +117,22 @@ fn daemon(
 fn obstacle(plan: &Plan, task: &Task) -> Option<&'static str> {
     let has = |name: &str| task.env.get(name).is_some();
     if plan.allocation.vendor != Some(Vendor::Nvidia) {
-        Some("only NVIDIA's GPUs have MPS; drop the word mps")
+        Some("only NVIDIA's GPUs have MPS; drop the option mps")
     } else if plan.allocation.has_mig_instances() {
-        Some("the step has MIG instances; drop the word mps, or ask for whole GPUs")
+        Some("the step has MIG instances; drop the option mps, or ask for whole GPUs")
     } else if has("SLURM_SHARDS_ON_NODE") {
-        Some("other jobs have shards of the step's GPUs; drop the word mps, or ask for whole GPUs")
+        Some(
+            "other jobs have shards of the step's GPUs; drop the option mps, or ask for whole GPUs",
+        )
     } else if has("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE") && plan.allocation.total == 1 {
         Some(
-            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE says that the step has Slurm's gres/mps; drop the word mps, \
+            "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE says that the step has Slurm's gres/mps; drop the option mps, \
              or if that variable is your own, set it with env in front of the program",
         )
     } else if task.mps.reaches.is_some() {
-        Some("the tasks reach one that runs already; drop the word mps, or do not start that one")
+        Some(
+            "the tasks reach a daemon that runs already; drop the option mps, or do not start that daemon",
+        )
     } else if plan.user_selection.is_some() {
         Some("CUDA_VISIBLE_DEVICES chooses among the tasks' GPUs; unset it")
     } else {
@@ -158,7 +162,7 @@ fn is_on_shared_gpu(plan: &Plan, task: &Task, choice: &Choice) -> Result<bool, &
         }
     };
     if !any_is_shared {
-        return Err("no two tasks share a GPU; drop the word mps");
+        return Err("no two tasks share a GPU; drop the option mps");
     }
     Ok(is_shared)
 }
@@ -172,7 +176,7 @@ fn uuids_if_numbers_are_wrong<'a>(
     let node = plan.node;
     let mut gpus = numbering.gpus();
     if node.constrained {
-        // A daemon with the job's first GPUs counts as the task does. A task that takes all GPUs needs no right count.
+        // Numbers are right if the daemon has the job's first GPUs, or if the task takes all GPUs.
         let has_first_gpus = daemons_list == listed(0..daemons_list.split(',').count());
         if has_first_gpus || numbering.sees_all {
             return None;

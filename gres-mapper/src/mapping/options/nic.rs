@@ -6,7 +6,7 @@ use crate::mapping::task::own_gpus::OwnGpus;
 use crate::placement::{GpuPosition, distances, network};
 use crate::{StepKind, Task};
 
-/// It needs a card as the others do, and takes that of the GPU nearest its CPUs.
+/// A spare task also communicates, so it gets the NIC of the GPU that is nearest its CPUs.
 fn export_for_spare(plan: &Plan, task: &Task, mapping: &mut Mapping) {
     let cpus = mapping.cpus().unwrap_or(&task.cpus);
     let distance = |position: &GpuPosition| {

@@ -9,16 +9,16 @@ use crate::{Change, Environment, FirstNode, Mode, Request, Step, StepKind, Task}
 const LOOPBACK: &str = "127.0.0.1";
 /// PyTorch's usual port, for outside Slurm.
 const USUAL_PORT: usize = 29500;
-/// A step's port lies below that one, and so below those that Linux gives to outgoing connections.
+/// Steps get ports below 29500, and so below the range that Linux uses for outgoing connections.
 const FIRST_PORT: usize = 10000;
 const PORTS: usize = 19489;
-/// The golden section of `PORTS`, which keeps the runs of ports of neighbouring jobs far apart.
+/// `PORTS` divided by the golden ratio. This keeps the ports of consecutive jobs far apart.
 const PORTS_BETWEEN_JOBS: usize = 12045;
 
 const FIND_RANK_0: &str = "with the same flags for srun, first run: \
     export MASTER_ADDR=$(srun ... sh -c '[ $SLURM_PROCID != 0 ] || echo $SLURMD_NODENAME')";
 
-/// A process among those of all nodes.
+/// A process's place in the distributed run.
 struct Place {
     rank: usize,
     size: usize,
@@ -67,7 +67,7 @@ fn export_place(step: &Step, worker: Option<&WorkerFacts>, task: &Task, mapping:
     };
     mapping.changes.push(Change::set("RANK", place.rank));
     mapping.changes.push(Change::set("WORLD_SIZE", place.size));
-    // What only the task has, and not its step, comes from another plugin such as pyxis, and not from the user.
+    // A value that the task has and the step lacks comes from another plugin, such as pyxis. It is not the user's.
     let is_free = |name: &str| {
         [env, &step.env]
             .iter()
@@ -94,7 +94,7 @@ fn export_place(step: &Step, worker: Option<&WorkerFacts>, task: &Task, mapping:
         let warning = format!("torch cannot tell which node has rank 0; {remedy}{cause}");
         return mapping.warnings.push(warning);
     };
-    // Only rank 0 can check it, and the other nodes cannot be told.
+    // Only rank 0 can detect a wrong guess, and it cannot tell the other nodes.
     match env.get("SLURMD_NODENAME") {
         Some(node) if place.rank == 0 && name != node && name != LOOPBACK => mapping.warnings.push(format!(
             "torch took {} for the node of rank 0, but it is {}; export MASTER_ADDR with that name",
@@ -141,7 +141,7 @@ fn under_launcher(worker: &WorkerFacts, step: &Step, env: &Environment) -> Optio
     })
 }
 
-/// All nodes must arrive at it without asking each other. The steps of a job count up from the job's port.
+/// Every node must compute the same port without communication. A job's steps get consecutive ports.
 fn port(env: &Environment, step: Option<usize>) -> usize {
     let Some(job) = env.number("SLURM_JOB_ID") else {
         return USUAL_PORT;

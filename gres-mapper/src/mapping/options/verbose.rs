@@ -6,7 +6,7 @@ use crate::mapping::task::mapping::Mapping;
 use crate::placement::Remedies;
 use crate::text::{listed, shortened};
 
-/// Adds to the mapping's remarks what would bring a far task near, so that a node says it once.
+/// Returns the line. The remedy for a far task goes into the mapping's notes, which a node prints only once.
 pub(crate) fn report(plan: &Plan, task: &Task, mapping: &mut Mapping<'_>) -> String {
     if mapping.gpus.is_empty() {
         return format!("{}: no GPU", plan.mode);

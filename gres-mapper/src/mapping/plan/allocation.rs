@@ -53,7 +53,7 @@ impl<'a> Allocation<'a> {
         self.positions_where(|_| true)
     }
 
-    /// `None` unless `indices` are one or more of the step's.
+    /// `None` if `indices` is empty, or has a GPU outside the step.
     pub fn positions_of(&self, indices: &[GresIndex]) -> Option<Vec<GpuPosition>> {
         if indices.is_empty() {
             return None;
@@ -76,7 +76,7 @@ impl<'a> Allocation<'a> {
         self.gpus.iter().any(|gpu| gpu.gres.is_instance())
     }
 
-    /// The UUID that Slurm names a GPU by, or else its own, if no other GPU shares that.
+    /// Slurm's UUID for the GPU, or else the driver's. `None` if another GPU has the same UUID, as AMD's partitions do.
     pub fn uuid(&self, position: GpuPosition) -> Option<&'a str> {
         let allocated = self[position];
         if let Some(uuid) = &allocated.gres.uuid {
@@ -100,7 +100,7 @@ fn resolve(node: &Node, index: GresIndex) -> Result<AllocatedGpu<'_>, Error> {
     let Some(gres) = node.gres.get(index.0 as usize) else {
         let count = node.gres.len();
         return Err(Error::node_mismatch(format!(
-            "the step holds GPU {index}, but Slurm lists {count} GPUs here"
+            "the step has GPU {index}, but Slurm lists {count} GPUs here"
         )));
     };
     if gres.is_instance() && gres.uuid.is_none() {

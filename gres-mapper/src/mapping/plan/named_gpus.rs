@@ -15,7 +15,7 @@ pub(crate) fn named_gpus(
     if !Binding::of_step(step).names_gpus() {
         return None;
     }
-    // Shards are dealt out by counts that only Slurm has, so its marks are the best source.
+    // Only Slurm knows how many shards each GPU has, so prefer the GPUs that Slurm chose for each task.
     if let Some(marked) = step.forked.as_ref().and_then(|forked| forked.gpus.as_ref()) {
         if step.options.sharing != Some(true) {
             return marked

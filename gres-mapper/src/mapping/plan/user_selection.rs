@@ -5,7 +5,7 @@ use crate::runtime::View;
 use crate::slurm::Binding;
 use crate::{Node, Selector, Step, Vendor};
 
-/// The variable that holds such a choice, if one does. It stays, and so the tasks are not placed.
+/// The variable in which the user has chosen GPUs, if any. It keeps its value, and the tasks are not placed.
 pub(crate) fn find(node: &Node, step: &Step, vendor: Vendor) -> Option<Selector> {
     let is_a_choice = |selector: &Selector| {
         let Some(list) = step.env.get(selector.name()) else {
@@ -20,14 +20,15 @@ pub(crate) fn find(node: &Node, step: &Step, vendor: Vendor) -> Option<Selector>
             && view
                 .indices(node)
                 .is_none_or(|gpus| gpus.iter().any(|gpu| !step.gpus.contains(gpu)));
-        // HIP's list may be one that only the defect has left short of GPUs, or one that is meant to hide all.
+        // A list with an entry that selects nothing is a mistake. HIP's list is an exception: it may be short only
+        // because of Slurm's defect, or hide all GPUs on purpose.
         let is_mistaken = is_turned_off && !view.missing.is_empty();
         !is_foreign && !is_mistaken && !lists_all(list, node, step, *selector)
     };
     vendor.variables().iter().copied().find(is_a_choice)
 }
 
-/// Whether it names, in order, at least all the GPUs that Slurm gives a task.
+/// Whether `list` names all of a task's GPUs in their usual order, and so chooses nothing.
 fn lists_all(list: &str, node: &Node, step: &Step, selector: Selector) -> bool {
     let counts_the_tasks_gpus =
         node.constrained || (selector == Selector::Hip && node.selectors.contains(&Selector::Rocr));

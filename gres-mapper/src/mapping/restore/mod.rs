@@ -1,8 +1,8 @@
-//! Takes a mapping back out of an environment, so that it reaches no later step or job.
+//! Removes a mapping from an environment, so that later steps and jobs do not inherit it.
 //!
-//! A mapping notes each variable that it changed, with the value that it wrote and the one that it
-//! replaced. A variable that no longer holds what we wrote is the user's, and stays.
-//! Users can forge notes, so a note restores only a variable that a mapping would have noted.
+//! A mapping records each variable that it changed, with the new and the old value. If a variable no longer has our
+//! value, the user has changed it, and it stays. A user can forge these notes, so they restore only variables that a
+//! mapping can write.
 
 mod record;
 
@@ -20,22 +20,22 @@ const UNSET: &str = "%";
 /// A longer value is no list of GPUs, and could push the notes over the kernel's limit for a variable.
 const LONGEST_REPLACED: usize = 4096;
 
-/// What restores the environment that `srun`, `sbatch` or `salloc` is about to hand to Slurm.
+/// The changes that restore the environment of `srun`, `sbatch` or `salloc`.
 pub fn before_launch(env: &Environment) -> Vec<Change> {
     let mut changes = restoration(env);
     changes.extend(variables::names(Use::ForNodes).map(|name| Change::new(name, None)));
     env.difference(changes)
 }
 
-/// What restores an environment in which Slurm may since have written its own GPU variables.
-/// Those stay: Slurm's new value can equal the one that we wrote.
+/// The changes that restore a job's environment on a node. Slurm's own variables stay, because Slurm may have written
+/// the same value as we did.
 pub fn after_launch(env: &Environment) -> Vec<Change> {
     let mut changes = restoration(env);
     changes.retain(|change| !slurm_may_write(&change.name));
     env.difference(changes)
 }
 
-/// What removes an outer step's mapping. One that was made in this very task stays whole.
+/// The changes that remove an outer step's mapping. A mapping of this same task stays.
 pub fn leftovers(env: &Environment) -> Vec<Change> {
     if Record::read(env).is_some_and(|record| record.is_from_task(env)) {
         return Vec::new();
@@ -43,7 +43,7 @@ pub fn leftovers(env: &Environment) -> Vec<Change> {
     after_launch(env)
 }
 
-/// The changes that take `env` to the mapping `wanted`, without an earlier mapping and with the notes.
+/// The changes that remove any earlier mapping from `env`, apply `wanted`, and record how to undo it.
 pub(crate) fn noted(env: &Environment, wanted: Vec<Change>) -> Vec<Change> {
     let restoring = restoration(env);
     let mut names: Vec<&str> = Vec::new();
@@ -117,7 +117,7 @@ pub(crate) fn is_ours(env: &Environment, name: &str) -> bool {
     valid_notes(env).any(|note| note.name == name)
 }
 
-/// For a worker of `torchrun`, which has written its variables anew, perhaps with the same values.
+/// Forgets our notes on the variables that `torchrun` sets for its workers. It may have set the same values as we did.
 pub(crate) fn disown_torchruns(env: &mut Environment) {
     let others = valid_notes(env).filter(|note| use_of(note.name) != Some(Use::AlsoTorchruns));
     let notes = others.map(|note| note.text).collect::<Vec<_>>().join("/");

@@ -1,24 +1,24 @@
-//! The trace that a mapping leaves for `gpu-remap exec`, `show` and `doctor` in the same task.
+//! The record of a mapping, which `gpu-remap exec`, `show` and `doctor` read in the same task.
 
 use std::fmt;
 
 use crate::model::numbers::digits_in;
 use crate::{Environment, GresIndex, GresSet, List, Request};
 
-/// A mapping replaces Slurm's variables, so it keeps here what they said. No mapping of the plugin depends on it.
+/// A mapping replaces Slurm's variables, so this keeps what they said. The plugin's mapping never depends on it.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Record {
     /// Identifies the Slurm task that the mapping was made in.
     pub(crate) task: String,
     /// The rank under `mpirun` or `torchrun` that the mapping was for; empty for a Slurm task.
     pub worker: String,
-    /// The words that were asked for.
+    /// The mode and options.
     pub request: Request,
-    /// The GPUs that were shared out.
+    /// The GPUs that were distributed.
     pub shared_gpus: GresSet,
     /// The GPUs that `repair` gives; empty if unknown.
     pub bound: List<GresIndex>,
-    /// The GPUs that the process was left seeing.
+    /// The GPUs that the mapping made visible.
     pub seen: List<GresIndex>,
 }
 
@@ -56,7 +56,7 @@ impl Record {
 }
 
 pub(crate) fn task_of(env: &Environment) -> String {
-    // A batch script may have inherited the number that one of its steps then gets, but not that task's process.
+    // A batch script can inherit the ID that one of its own steps gets later. The PID tells them apart.
     let parts = [
         "SLURMD_NODENAME",
         "SLURM_JOB_ID",

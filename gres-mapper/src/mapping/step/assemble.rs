@@ -46,7 +46,7 @@ fn map<'a>(plan: &Plan<'a>, task: &Task) -> Result<Mapping<'a>, Error> {
     )
 }
 
-/// Puts around what `give_gpus` does the parts that need no facts about the node.
+/// Calls `give_gpus`, and adds the parts of a mapping that need no facts about the node.
 pub(crate) fn with_common_parts<'a, E>(
     request: Request,
     step: &Step,

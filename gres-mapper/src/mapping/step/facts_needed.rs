@@ -12,7 +12,7 @@ pub struct FactsNeeded {
     pub ports: bool,
     /// The CPUs of the step and of its job, and which of those share a core.
     pub cpus: bool,
-    /// The cores of all the node's CPUs, for advice that needs others than the job's.
+    /// The cores of the whole node. Advice for far tasks needs them.
     pub all_cores: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What a task gets where it cannot be mapped: all that needs no facts about the node.
+//! What a task gets if the node cannot be read: everything that needs no facts about the node.
 
 use std::convert::Infallible;
 
@@ -10,7 +10,7 @@ use crate::slurm::{Binding, positions_by_binding};
 use crate::text::listed;
 use crate::{Change, GresIndex, Mode, Node, Request, Selector, Step, StepKind, Task, Vendor};
 
-/// The step's own list, shared out by rank if the `mode` in force says so, and the variables of `torch`.
+/// Gives the task the step's own list, divided by rank if the `mode` says so, and the variables of `torch`.
 pub(crate) fn mapping(
     request: Request,
     mode: Mode,
@@ -29,8 +29,8 @@ pub(crate) fn mapping(
     mapping
 }
 
-/// Whether the step's list alone selects GPUs rightly, so that a binding can be lifted without knowing more.
-/// `devices` is Slurm's list of devices.
+/// Whether the step's list is enough to give each task its GPU. Only then may a binding be lifted on a node that cannot
+/// be read. `devices` is Slurm's list of devices.
 pub(crate) fn has_list_to_share(step: &Step, devices: &Node) -> bool {
     // A number cannot select a MIG instance, or a device of a kind that we do not know.
     let selects = |(entry, index): (&&str, &GresIndex)| {
@@ -91,7 +91,7 @@ fn distribute_list(request: Request, mode: Mode, step: &Step, task: &Task, mappi
     }
 }
 
-/// Those of a variable that lists the step's GPUs.
+/// The entries of a variable, if it has one for each of the step's GPUs.
 fn entries<'a>(step: &'a Step, name: &str) -> Option<Vec<&'a str>> {
     let entries: Vec<&str> = step.env.get(name)?.split(',').collect();
     (entries.len() == step.gpus.len()).then_some(entries)

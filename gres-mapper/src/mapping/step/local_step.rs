@@ -40,7 +40,7 @@ pub struct LocalStep {
     pub step: Step,
     /// The node, or why the step cannot be mapped on it.
     pub node: Result<Node, Error>,
-    /// Whether Slurm constrains only the job, so that tasks can open the GPUs of its other steps.
+    /// Whether Slurm confines only the job. Tasks can then open the GPUs of the job's other steps.
     has_jobs_filter: bool,
     /// After a lift, the device files that no task may be able to open. They come from Slurm, not from `node`.
     denied_files: Vec<DeviceFile>,
@@ -166,7 +166,7 @@ impl LocalStep {
         self.finish(self.plan_for(task), task)
     }
 
-    /// The same after something else has gone wrong in that task.
+    /// Like [`Self::start_task`], after an `error` in that task.
     pub fn give_up(&self, task: &Task, error: Error) -> Decision {
         self.finish(Err(error), task)
     }
@@ -176,7 +176,7 @@ impl LocalStep {
         self.step.is_lifted
     }
 
-    /// True for only one of the tasks that have something to say on `topic`.
+    /// True only for the first task that asks about `topic`. A node uses this to print each message once.
     pub fn is_first(&self, task: &Task, topic: &str) -> bool {
         self.shared
             .as_ref()
@@ -186,7 +186,7 @@ impl LocalStep {
     /// Checks the task against its step. Under cgroup v2, no earlier hook is inside the step's device filter.
     fn plan_for(&self, task: &Task) -> Result<Plan<'_>, Error> {
         let node = self.node.as_ref().map_err(Clone::clone)?;
-        // The step saw this file, so it was left out of a container, as by pyxis.
+        // The file existed in `user_init`, so a container has hidden it, as pyxis does.
         if node.constrained && !task.absent.is_empty() {
             let has_others = task.absent.len() < step_files(&self.step, node).count();
             return Err(not_in_container(task.absent[0], has_others, &task.env));

@@ -1,4 +1,4 @@
-//! Takes one task from the plan to its outcome. It depends on no other task.
+//! Decides one task's outcome from the plan. It depends on no other task.
 
 use super::fallback;
 use crate::mapping::options::verbose::report;
@@ -28,19 +28,19 @@ pub enum Outcome {
 /// What to do before a task starts.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Start {
-    /// To make, all or none.
+    /// The changes to the environment. Apply all or none.
     pub changes: Vec<Change>,
     /// Where to move the task, once they are made.
     pub affinity: Option<Affinity>,
-    /// To join first. If that fails, the task does not start.
+    /// The MPS daemon to join first. If that fails, the task does not start.
     pub mps: Option<MpsDaemon>,
-    /// To say, once for the node.
+    /// The warnings to print.
     pub warnings: Vec<String>,
-    /// To say for this task, under `verbose`.
+    /// The line that `verbose` prints for this task.
     pub report: Option<String>,
 }
 
-/// Maps the task by the `plan`. Failing that, it gets what the `mode` in force can give without one.
+/// Maps the task by the `plan`. If there is no plan or the mapping fails, the task gets the fallback for its `mode`.
 pub(crate) fn decide_task(
     request: Request,
     mode: Mode,

@@ -1,5 +1,4 @@
-//! The memory that the plugin's tasks still share with `slurmstepd` and each other after `fork`, and lose at `exec`.
-//! No process ever waits on it.
+//! Memory that `slurmstepd` and its tasks share between `fork` and `exec`. No process ever waits on it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -11,14 +10,14 @@ use crate::{CpuSet, SharedMemory, Step};
 
 /// The first value is the number of the placement's assignments. It is 0 until all of them are written.
 const COUNTERS: usize = 1;
-/// More than a node has different things to say.
+/// The most different messages that a node can remember.
 const TOPICS: usize = 32;
 
 /// What a node's tasks share.
 pub(crate) struct SharedResults {
     memory: SharedMemory,
     tasks: usize,
-    /// A hash of each topic that a task has spoken on.
+    /// A hash of each message that a task has printed.
     topics: Range<usize>,
     /// Each task's mask of CPUs, in halves of 64-bit words. All are empty if the tasks keep theirs.
     masks: Range<usize>,
@@ -27,7 +26,7 @@ pub(crate) struct SharedResults {
 }
 
 impl SharedResults {
-    /// `share` gives so many words. Pages that are never written cost nothing.
+    /// `share` allocates the given number of values. Pages that are never written cost nothing.
     pub fn new(step: &Step, share: impl FnOnce(usize) -> Option<SharedMemory>) -> Option<Self> {
         let after = |before: &Range<usize>, count: usize| before.end..before.end + count;
         let topics = COUNTERS..COUNTERS + TOPICS;
@@ -105,7 +104,7 @@ impl SharedResults {
         })
     }
 
-    /// True for only one of the tasks that have something to say on `topic`.
+    /// True only for the first task that asks about `topic`. A node uses this to print each message once.
     pub fn is_first(&self, topic: &str) -> bool {
         let mut hasher = DefaultHasher::new();
         topic.hash(&mut hasher);

@@ -19,7 +19,7 @@ pub(crate) fn bound_by_slurm(
             .positions_of(bound)
             .ok_or_else(|| ambiguous("an earlier mapping replaced Slurm's variables"));
     }
-    // The repair itself: a task that Slurm did not bind has all the step's GPUs, whatever Slurm has told it.
+    // This is the repair: an unbound task gets all the step's GPUs, whatever Slurm wrote into its variables.
     if binding == Binding::None || plan.step.kind != StepKind::Tasks || step_gpus.len() == 1 {
         return Ok(allocation.positions());
     }
@@ -40,7 +40,7 @@ pub(crate) fn bound_by_slurm(
             .unwrap_or_else(|| meaning_of(&listed_by_slurm, plan))
     };
     if meaning != Meaning::Indices && binding == Binding::Closest {
-        // Slurm has told no GPU, or has looked up the cores of positions as if they were indices.
+        // Here Slurm's choice is useless: it named no GPU, or looked up the cores of the wrong GPUs.
         let closest = closest(plan, task);
         if !closest.is_empty() {
             return Ok(closest);
@@ -64,7 +64,7 @@ pub(crate) fn bound_by_slurm(
     let bound = indices.and_then(|indices| allocation.positions_of(&indices));
     bound.ok_or_else(|| {
         ambiguous(&format!(
-            "it names {listed_by_slurm} in a step that holds {step_gpus}"
+            "Slurm names {listed_by_slurm} in a step that has {step_gpus}"
         ))
     })
 }
@@ -105,8 +105,8 @@ fn meaning_of(numbers: &GresSet, plan: &Plan) -> Meaning {
     }
 }
 
-/// For where it is not known how Slurm has counted. The `numbers` then mean what the task's runtime will take them
-/// for, unless that is impossible. A confined runtime takes them for positions.
+/// Guesses the meaning if it is unknown whether the step has `allow-task-sharing`. It reads the `numbers` as the task's
+/// runtime will, unless that is impossible. A confined runtime reads them as positions.
 pub(crate) fn likelier_meaning(
     numbers: &[GresIndex],
     step_gpus: &GresSet,

@@ -6,7 +6,7 @@ use crate::placement::GpuPosition;
 pub(crate) struct Choice {
     /// What Slurm meant the task to have; empty if that cannot be told.
     pub bound: Vec<GpuPosition>,
-    /// What it is to see. Only a placement fixes the order.
+    /// The GPUs that the task will see. Their order matters only if the task is placed.
     pub visible: Vec<GpuPosition>,
     /// The mode that it was placed in, if it was.
     pub placed: Option<Mode>,

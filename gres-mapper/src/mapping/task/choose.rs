@@ -60,7 +60,7 @@ pub(crate) fn choose(plan: &Plan, task: &Task, mapping: &mut Mapping) -> Result<
     }
 }
 
-/// Says so if tasks do not get as many GPUs as their flags asked for.
+/// The warning for tasks that get fewer or more GPUs than their flags asked for.
 fn shortfall(plan: &Plan, binding: Binding, placed: bool) -> Option<String> {
     if plan.step.kind != StepKind::Tasks {
         return None;
@@ -71,7 +71,7 @@ fn shortfall(plan: &Plan, binding: Binding, placed: bool) -> Option<String> {
     let total = plan.allocation.total;
     if asked > 1 && asked.saturating_mul(tasks) > total && (placed || bound.is_some()) {
         return Some(format!(
-            "{tasks} tasks ask for {asked} GPUs each, but the step has {total} on this node, so some get fewer; \
+            "{tasks} tasks ask for {asked} GPUs each, but the step has {total} on this node, so some tasks get fewer; \
              ask for them with --gpus-per-task={asked}"
         ));
     }

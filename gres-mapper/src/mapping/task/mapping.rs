@@ -10,15 +10,15 @@ pub struct Mapping<'a> {
     pub(crate) gpus: Vec<AllocatedGpu<'a>>,
     pub(crate) own: Option<usize>,
     pub(crate) changes: Vec<Change>,
-    /// Changes that a later step inherits too. They end up among the others.
+    /// Changes that later steps keep. They are appended to `changes` at the end.
     pub(crate) inherited_changes: Vec<Change>,
-    /// For the plugin and the command, which also move its memory.
+    /// The task's new CPUs and memory binding.
     pub affinity: Option<Affinity>,
     pub(crate) mps: Option<MpsDaemon>,
-    /// Those that its program is expected to use.
+    /// The GPUs that the task's program is expected to use.
     pub(crate) own_gpus: Vec<&'a Gpu>,
     pub(crate) warnings: Vec<String>,
-    /// Warnings that `strict` lets pass, since the mapping has done what it can.
+    /// Messages that do not stop a task under `strict`.
     pub(crate) notes: Vec<String>,
 }
 
@@ -38,7 +38,7 @@ impl Mapping<'_> {
         self.own
     }
 
-    /// The CPUs to bind it to, under the word `cpus`; `None` if it keeps those that it has.
+    /// The CPUs to bind it to, under the option `cpus`; `None` if it keeps those that it has.
     pub fn cpus(&self) -> Option<&CpuSet> {
         self.affinity.as_ref().map(|affinity| &affinity.cpus)
     }
@@ -63,7 +63,7 @@ pub struct Affinity {
     pub memory: Option<MemoryBinding>,
 }
 
-/// Where a task's memory is to lie.
+/// The NUMA domains for a task's memory.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct MemoryBinding {
     /// The NUMA domains of its CPUs, or the one that it prefers.
@@ -79,6 +79,6 @@ pub struct MpsDaemon {
     pub directory: String,
     /// The UUID of its GPU.
     pub gpu: String,
-    /// All that its clients may run on.
+    /// The CPUs of all its clients. The daemon runs on them.
     pub cpus: CpuSet,
 }

@@ -1,4 +1,4 @@
-//! What a task's runtime calls the GPUs that were chosen for it.
+//! The numbers that a task's runtime gives to the task's GPUs.
 
 use super::choice::Choice;
 use super::device::NumberedDevice;
@@ -15,11 +15,11 @@ pub(crate) struct Numbering {
     pub vendor: Vendor,
     /// The devices that the task sees, in order.
     pub devices: Vec<NumberedDevice>,
-    /// Their UUIDs, where Slurm or the user wants them selected so.
+    /// The devices' UUIDs, if Slurm or the option `uuid` selects by UUID.
     pub uuids: Option<String>,
-    /// Whether they are all that it can open, so that it would be right with no variable at all.
+    /// Whether the task sees all the devices that it can open. It then needs no variable.
     pub sees_all: bool,
-    /// Whether the runtime numbers what it can open in one way, whatever `CUDA_DEVICE_ORDER` says.
+    /// Whether the accessible GPUs are of one model. `CUDA_DEVICE_ORDER` then changes nothing.
     pub one_model: bool,
     /// Whether it can open all its step's GPUs.
     pub reaches_all: bool,

@@ -1,4 +1,4 @@
-//! Which of the GPUs that a task sees are its own, and their network cards.
+//! Which of its visible GPUs a task is expected to use.
 
 use super::choice::Choice;
 use super::mapping::Mapping;
@@ -44,9 +44,9 @@ pub(crate) fn export<'a>(
 
 /// The GPUs that a task's program is expected to use.
 pub(crate) struct OwnGpus {
-    /// The one that it picks first leads. A spare task has none.
+    /// The task's first GPU comes first. A spare task has none.
     pub positions: Vec<GpuPosition>,
-    /// How many tasks of lower rank pick that one too.
+    /// How many tasks of lower rank have the same first GPU.
     pub turn: usize,
 }
 
@@ -64,7 +64,7 @@ fn own_gpus(plan: &Plan, rank: usize, choice: &Choice, seen: &[GpuPosition]) -> 
             turn: rank / seen.len(),
         }
     } else {
-        // It is alone, or Slurm bound it and the others' GPUs are not known here.
+        // The task is alone on the node, or it is bound and does not know its peers' GPUs.
         OwnGpus {
             positions: seen.to_vec(),
             turn: rank,
@@ -82,9 +82,9 @@ fn export_device(plan: &Plan, mapping: &mut Mapping) {
 }
 
 impl<'a> View<'a> {
-    /// The GPUs that process `rank` of `size`, with environment `env`, is expected to use. If it has one list with
-    /// the others, with whom it shares so many GPUs, that is the one at its rank; otherwise all that it sees.
-    /// A spare task has none.
+    /// The GPUs that process `rank` of `size` is expected to use. The processes have `shared` GPUs in all. If they all
+    /// see the same list, each uses the entry at its rank. Otherwise each uses all that it sees. A spare task uses
+    /// none.
     pub fn own_gpus(
         &self,
         env: &Environment,
@@ -100,7 +100,7 @@ impl<'a> View<'a> {
         }
         let mut gpus = self.devices.clone();
         gpus.dedup();
-        // Slurm's defect leaves unbound tasks one list that lacks some.
+        // After Slurm's defect, unbound tasks still have one common list, but it lacks some GPUs.
         let is_left_alone =
             Binding::of_task(env) == Binding::None && env.get("GPU_REMAP_DEVICE").is_none();
         let has_one_list = gpus.len() >= shared || (is_left_alone && gpus.len() * size > shared);

@@ -10,8 +10,9 @@ use crate::runtime::runtime_devices;
 use crate::slurm::Binding;
 use crate::{Mode, Task};
 
-/// Whether the placement read `map_gpu` or `mask_gpu` as Slurm did, which has `bound` the task these GPUs.
-/// Without `ConstrainDevices` the list counts the node's GPUs, but the step's under a sharing that only `srun` knows of.
+/// Whether the placement agrees with the GPUs that Slurm has `bound` to the task by `map_gpu` or `mask_gpu`. Without
+/// `ConstrainDevices`, those numbers count the node's GPUs, but under `allow-task-sharing` they count the step's. Only
+/// `srun` knows whether that flag is set.
 pub(crate) fn fits_slurms(
     plan: &Plan,
     task: &Task,
@@ -36,7 +37,7 @@ pub(crate) fn fits_slurms(
     fits
 }
 
-/// Whether the tasks are placed, or keep Slurm's choice. It follows from facts that they all have.
+/// Whether the tasks get the placement's GPUs, or keep Slurm's choice. All tasks reach the same answer.
 pub(crate) fn is_placed(
     plan: &Plan,
     binding: Binding,
@@ -59,16 +60,16 @@ pub(crate) fn is_placed(
     } else if is_confined || !(is_free || binding.confines_all_or_none(total)) {
         format!("Slurm has confined tasks to some of the step's {total} GPUs")
     } else if binding == Binding::Shared && total > 1 && !step.is_lifted {
-        "it cannot see how many shards lie on each GPU".to_owned()
+        "the number of shards on each GPU is unknown".to_owned()
     } else if !is_as_planned
         && total > 1
         && (binding.names_gpus() || plan.request.mode() == Mode::Auto)
     {
-        "the node was not told of the step's binding".to_owned()
+        "srun did not forward the step's binding".to_owned()
     } else {
         return true;
     };
-    // `auto` is `repair` here, and `per-task` has all that it promises but the nearness.
+    // `auto` falls back to `repair` without a warning. So does `per-task` if each task already has its own GPUs.
     let has_its_own = matches!(binding, Binding::PerTask(each) if each * step.tasks <= total);
     let is_good_enough = plan.mode == Mode::PerTask && !plan.node.constrained && has_its_own;
     if plan.request.mode() != Mode::Auto && !is_good_enough {
@@ -112,7 +113,7 @@ pub(crate) fn choice(
         );
         if obstacle.crowds_a_gpu && Binding::of_task(&task.env) != Binding::None {
             warnings.push(format!(
-                "{warning}, so each sees only its own, as Slurm would have it; use per-task"
+                "{warning}, so each task sees only its own GPU, as on stock Slurm; use per-task"
             ));
             return choice;
         }
@@ -125,7 +126,8 @@ pub(crate) fn choice(
     choice
 }
 
-/// Every task's first `each` GPUs lead, so that those of task i begin at i * each. The rest follow.
+/// Builds the list for `by-rank`. If every task has `each` GPUs, those of task i start at i * each. Extra GPUs come
+/// last.
 fn list_by_rank(plan: &Plan, placement: &Placement) -> Vec<GpuPosition> {
     let ranks = 0..plan.step.tasks.min(plan.allocation.gpus().len());
     let each = ranks

@@ -1,4 +1,4 @@
-//! The tiles of Intel's cards, under `per-task`.
+//! The tiles of Intel's GPUs, under `per-task`.
 
 use super::device::NumberedDevice;
 use crate::Environment;
@@ -6,7 +6,7 @@ use crate::mapping::plan::Plan;
 use crate::placement::Sharing;
 use crate::runtime::counts_whole_cards;
 
-/// Tasks that share an Intel card, whose devices are `card`, share out its tiles.
+/// Divides the tiles of one Intel GPU among the tasks that share it. `card` has the GPU's devices.
 pub(crate) fn own_tiles(
     plan: &Plan,
     env: &Environment,

@@ -1,4 +1,4 @@
-//! Names GPUs by UUID, where Slurm does or the word `uuid` asks for it.
+//! Names GPUs by UUID, where Slurm does or the option `uuid` asks for it.
 
 use super::device::NumberedDevice;
 use crate::mapping::plan::Plan;
@@ -36,7 +36,7 @@ pub(crate) fn uuids_to_select_by(
         "Level Zero selects by number alone"
     } else if keeps_cudas_order && !slurm_names {
         let warning = "GPUs are named by number, since they differ in model and UUIDs could change their order; \
-            export CUDA_DEVICE_ORDER=PCI_BUS_ID, or drop the word uuid";
+            export CUDA_DEVICE_ORDER=PCI_BUS_ID, or drop the option uuid";
         warnings.push(warning.to_owned());
         return Ok(None);
     } else if let Some(uuids) = uuids {
@@ -51,7 +51,7 @@ pub(crate) fn uuids_to_select_by(
         "the driver does not give each GPU a UUID of its own"
     };
     warnings.push(format!(
-        "GPUs are named by number, since {obstacle}; drop the word uuid"
+        "GPUs are named by number, since {obstacle}; drop the option uuid"
     ));
     Ok(None)
 }

@@ -1,4 +1,4 @@
-//! The variables that make a task's runtime select its devices, and those that must be left alone.
+//! Writes the variables that select a task's devices.
 
 use super::mapping::Mapping;
 use super::numbering::Numbering;
@@ -6,8 +6,8 @@ use crate::mapping::plan::Plan;
 use crate::slurm::is_slurms;
 use crate::{Change, Environment, Error, List, Ordinal, Selector, StepKind, Vendor};
 
-/// Adds the variables to the mapping. Returns whether the runtime is then sure to list just the task's devices, in
-/// their order.
+/// Adds the variables to the mapping. Returns whether the runtime will certainly list exactly the task's devices, in
+/// order.
 pub(crate) fn select(
     plan: &Plan,
     env: &Environment,
@@ -20,7 +20,7 @@ pub(crate) fn select(
     let mut order_is_known = numbering.order_is_known(env);
     match device_order(plan, env, numbering, selector, placed) {
         Order::Leave => {}
-        // Scripts often export this very value, so it is not taken back.
+        // Scripts often export this same value, so later steps keep it.
         Order::Confirm => mapping.inherited_changes.push(pci_order(env)?),
         Order::Change => {
             mapping.changes.push(pci_order(env)?);
@@ -76,16 +76,16 @@ fn list(plan: &Plan, numbering: &Numbering) -> String {
     numbering.list()
 }
 
-/// What becomes of `CUDA_DEVICE_ORDER`. CUDA puts the fastest model first. Fixing the order changes what `cuda:0` is,
-/// also for a script that narrows the list, so it is done only where the mapping depends on it.
+/// What to do with `CUDA_DEVICE_ORDER`. By default CUDA puts the fastest model first. Setting the PCI order can change
+/// which GPU is `cuda:0`, so it is set only if the mapping needs it.
 enum Order {
     /// The mapping does not depend on it, or it is fixed already.
     Leave,
-    /// The GPUs are of one model, whose order CUDA does not promise. Fixing it changes nothing that is known.
+    /// The GPUs are of one model. CUDA promises no order for them, so set the PCI order, which it uses in practice.
     Confirm,
-    /// They are of several, and the mapping needs their numbers.
+    /// The GPUs are of several models, and the mapping needs their numbers.
     Change,
-    /// They are of several, and Slurm's list has lost none. It stays as it is.
+    /// The GPUs are of several models, and Slurm's list is complete. The list stays as it is.
     LeaveWithSlurmsList,
 }
 
@@ -115,7 +115,7 @@ fn slurms_list_is_whole(plan: &Plan, env: &Environment, numbering: &Numbering) -
     let entries = env
         .get(Selector::Cuda.name())
         .map(|list| list.split(',').count());
-    // Where Slurm takes tasks to be confined and they are not, it tells them all the same.
+    // If Slurm wrongly assumes that the tasks are confined, it gives them all the same list.
     let is_only_counted = numbering.devices.len() < plan.allocation.total
         && numbering.reaches_all
         && plan.step.options.sharing != Some(true);
@@ -132,20 +132,20 @@ fn pci_order(env: &Environment) -> Result<Change, Error> {
     Ok(Change::set("CUDA_DEVICE_ORDER", "PCI_BUS_ID"))
 }
 
-/// Slurm's numbers are right beside a slower GPU that it does not manage, which is nearly always one for a display.
+/// Slurm's numbers stay right if an unmanaged GPU is slower than the others, as a display GPU nearly always is.
 fn doubt_about_display_gpu(plan: &Plan) -> Option<String> {
     let node = plan.node;
     let is_managed = |file| node.gres.iter().any(|gres| gres.files.contains(&file));
     let mut others = node.gpus.iter();
     let other = others.find(|gpu| gpu.vendor == Vendor::Nvidia && !is_managed(gpu.file()))?;
     Some(format!(
-        "{} is not Slurm's and is another model, so CUDA takes it for the task's if it is the faster; add the word uuid",
+        "{} is not managed by Slurm and is another model, so CUDA gives it to the task if it is the faster GPU; add the option uuid",
         other.file()
     ))
 }
 
-/// The variable to name the task's GPUs in. One that is not in use is added only where the task
-/// would be wrong without it.
+/// The variable that will select the task's GPUs. A variable that is not set is added only if the task would be wrong
+/// without it.
 fn selecting_variable(plan: &Plan, env: &Environment, numbering: &Numbering) -> Option<Selector> {
     let own = numbering.vendor.selector();
     let by_uuid = numbering.uuids.is_some();

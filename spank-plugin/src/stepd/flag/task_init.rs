@@ -47,7 +47,7 @@ pub(crate) fn give_up(spank: &SpankHandle, request: Request) {
     }
 }
 
-/// Not even the step could be remembered, so nothing was lifted, and Slurm's variables stay.
+/// The step was never stored, so nothing was lifted. Slurm's variables stay.
 fn without_step(spank: &SpankHandle, request: Request) {
     if request.strict {
         stop(spank, &internal_error().to_string());

@@ -9,7 +9,8 @@ use crate::elf::Elf;
 use crate::output::quoted;
 
 const NAME: &str = "fabric-provider";
-/// Providers whose functions, which betray that they are built in, bear another name than their own.
+/// A built-in provider is recognised by its function names. For these providers, the prefix differs from the provider's
+/// name.
 const PREFIXES: [(&str, &str); 9] = [
     ("verbs", "vrb_"),
     ("tcp", "tcpx_"),
@@ -22,7 +23,7 @@ const PREFIXES: [(&str, &str); 9] = [
     ("psm3", "psmx3_"),
 ];
 /// Where Intel MPI keeps its providers, in its several layouts.
-const INTEL_FOLDERS: [&str; 4] = [
+const INTEL_DIRECTORIES: [&str; 4] = [
     "libfabric/lib/prov",
     "opt/mpi/libfabric/lib/prov",
     "lib/libfabric/prov",
@@ -67,12 +68,12 @@ fn mixed_installations(job: &Job) -> Option<Finding> {
         .variable("I_MPI_ROOT")
         .zip(job.variable("FI_PROVIDER_PATH"))?;
     let real = |path: &str| Path::new(path).canonicalize().unwrap_or(path.into());
-    // Intel's own scripts add the system's folder after theirs, and others have no folder called prov.
+    // Intel's own scripts add the system's directory after theirs, and others have no directory called prov.
     let first = list
         .split(':')
         .find(|directory| real(directory).ends_with("prov"))
         .filter(|directory| !real(directory).starts_with(real(root)))?;
-    let own = INTEL_FOLDERS
+    let own = INTEL_DIRECTORIES
         .iter()
         .map(|directory| Path::new(root).join(directory))
         .find(|directory| directory.is_dir());
@@ -153,11 +154,11 @@ fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
         (None, Some(core)) => Some(Finding::new(
             NAME,
             format!(
-                "{asked}, which is neither in {} nor in its provider folders",
+                "{asked}, which is neither in {} nor in its provider directories",
                 core.path.display()
             ),
             format!(
-                "unset {variable}  # or set FI_PROVIDER_PATH to the folder with lib{}-fi.so",
+                "unset {variable}  # or set FI_PROVIDER_PATH to the directory with lib{}-fi.so",
                 printable(stem)
             ),
         )),
@@ -169,7 +170,7 @@ fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
     }
 }
 
-/// Names a folder that has the library, if a usual one does.
+/// Names a directory that has the library, if a usual one does.
 fn supply(library: &str, variable: &str) -> String {
     let homes = ["UCX_HOME", "UCX_DIR", "HPCX_UCX_DIR", "EBROOTUCX"]
         .into_iter()
@@ -193,7 +194,7 @@ fn supply(library: &str, variable: &str) -> String {
             )
         }
         None => format!(
-            "unset {variable}  # or install {library} and add its folder to LD_LIBRARY_PATH"
+            "unset {variable}  # or install {library} and add its directory to LD_LIBRARY_PATH"
         ),
     }
 }

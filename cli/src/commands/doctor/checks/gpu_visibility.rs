@@ -73,7 +73,7 @@ pub const CHECK: Check = Check {
             "the program wants numbers in CUDA_VISIBLE_DEVICES, and it has UUIDs",
             |via| {
                 via.srun("")
-                    + "  # without the word uuid; if they stay, the site has set Flags=env_uuid in gres.conf"
+                    + "  # without the option uuid; if they stay, the site has set Flags=env_uuid in gres.conf"
             },
         ),
         // NCCL and RCCL

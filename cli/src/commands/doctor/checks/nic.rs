@@ -1,4 +1,4 @@
-//! Whether the cards that the job names are there, up, and addressed where they must be.
+//! Whether the NICs that the job names exist, are up, and have an IP address if one is needed.
 
 use gres_mapper::Port;
 use gres_mapper::text::printable;
@@ -25,9 +25,9 @@ pub const CHECK: Check = Check {
     symptoms: &[
         Symptom {
             text: "does not have an IP address",
-            cause: "the card in MV2_IBA_HCA has no IPv4 address, which MVAPICH's multicast needs",
+            cause: "the NIC in MV2_IBA_HCA has no IPv4 address, which MVAPICH's multicast needs",
             remedy: |_| {
-                "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0  # or name a card that has an address".into()
+                "export MV2_USE_MCAST=0 MV2_USE_RDMA_CM_MCAST=0  # or name a NIC that has an address".into()
             },
         },
         symptom("EADDRINUSE", PORT_IN_USE, OWN_PORT),
@@ -48,7 +48,7 @@ fn run(job: &Job) -> Vec<Finding> {
     ] {
         let mut ports = all_ports.clone();
         ports.retain(|port| port.slingshot == (variable == "FI_CXI_DEVICE_NAME"));
-        // A list that begins with ^ names the cards to leave out.
+        // A list that begins with ^ names the NICs to leave out.
         let Some(list) = job
             .variable(variable)
             .filter(|list| *list != "all" && !list.starts_with('^'))

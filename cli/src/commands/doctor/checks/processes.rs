@@ -175,7 +175,7 @@ fn same_rank(job: &Job) -> Option<Finding> {
     let rank = job.process.without_own_mapping().number("RANK")?;
     let on_node: Vec<usize> = meet(&job.process, "rank", rank, |all| all);
     let is_repeated = on_node.iter().filter(|other| **other == rank).count() > 1;
-    // Those on other nodes cannot be asked. They have it too if srun brought it, or if it is a local rank.
+    // Tasks on other nodes cannot be asked. They have the same RANK if srun passed it on, or if it is a local rank.
     let is_inherited =
         origin::task_environment().is_some_and(|env| env.number("RANK") == Some(rank));
     let is_local = job.number("SLURM_LOCALID") == Some(rank)
