@@ -15,8 +15,8 @@ SLURMS_OWN = SELECTORS | {"SLURM_STEP_GPUS"}
 # Their values differ between any two runs of a job. Only their presence is compared.
 VARYING = re.compile(r"SLURMD?_.*(JOB_?ID|STEP_?ID|PORT|PID|_TIME|SLUID|PRIO_PROCESS).*|SRUN_DEBUG")
 # srun's threads for the components of a heterogeneous step share one environment. Whether one component gets these
-# variables of another is a race, also with no plugin (13 of 150 launches on 24.11).
-RACING = re.compile(r"SLURM_(.*_(HET|PACK)_GROUP_\d+|DISTRIBUTION|DIST_PLANESIZE|CPUS_PER_TASK)")
+# variables of another is a race, also with no plugin (13 of 150 launches on 24.11, and 1 of 120 on 26.05).
+RACING = re.compile(r"SLURM_(.*_(HET|PACK)_GROUP_\d+|DISTRIBUTION|DIST_PLANESIZE|CPUS_PER_TASK|NTASKS_PER_NODE)")
 # The stock run opts out with this, and only there is a late task marked.
 OF_THE_LAB = {"SLURM_GPU_REMAP", "WAS_AWAITED", "TRUE_CPUS"}
 

@@ -105,7 +105,7 @@ fn what_slurm_meant_for_a_bound_task_that_can_open_the_whole_step() {
         (false, Some(true), Some("24.11"), "1,3,5", "1", Ok("3")),
         (false, None, Some("24.11"), "1,3,5", "1", Ok("1")),
         (false, None, Some("24.11"), "1,3,5", "2", Ok("5")),
-        (false, Some(false), None, "1,3,5", "2", Err("it names 2")),
+        (false, Some(false), None, "1,3,5", "2", Err("Slurm names 2")),
     ] {
         let mut node = uniform(8);
         node.constrained = constrained;

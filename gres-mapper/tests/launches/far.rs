@@ -22,7 +22,7 @@ fn a_job_whose_nearer_cores_idle_gets_one_note_that_keeps_its_c_if_that_will_do(
     assert!(srun.run("-n8 -c4", "per-task").warnings.is_empty());
     dgx("0,1", None, Some("0-47,128-175"))
         .run("-n2 -c48", "per-task,cpus")
-        .assert_warns_once("ones: use no -c, and --exclusive only on sbatch or salloc");
+        .assert_warns_once("cores: use no -c, and --exclusive only on sbatch or salloc");
     assert!(
         dgx("0-7", None, None)
             .run("-n8", "per-task,cpus")

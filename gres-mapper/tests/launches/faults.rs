@@ -55,7 +55,7 @@ fn a_task_that_cannot_be_mapped_says_why_and_still_has_its_rank() {
             where_task_2(is_told_nonsense),
             SHARING,
             "repair",
-            "it names 9",
+            "Slurm names 9",
         ),
         (
             where_task_2(is_in_a_bare_container),
