@@ -54,7 +54,7 @@ def test_a_healthy_job_prints_one_line(lab):
     cluster = lab(nodes=2)
     out = cluster.run("srun -N2 --ntasks-per-node=4 --gpus-per-node=4 gpu-remap doctor -- true").out
     (line,) = (line for line in out.splitlines() if not line.startswith("note ("))
-    assert line.startswith("no finding in the GPUs, processes") and "its own step" in line
+    assert line.startswith("no finding in the GPUs, processes") and "only the step that doctor ran in" in line
 
 
 def test_gpu_visibility(scattered):

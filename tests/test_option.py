@@ -149,4 +149,4 @@ def test_an_argument_of_the_program_is_not_taken_for_a_flag_of_srun(lab):
     cluster, job = lab(), "salloc -Q -n4 --gpus=4 -O srun -O --gpu-remap=strict"
     for arguments in ("--ntasks-per-node=2", "-n --tasks-per-node 1"):
         assert cluster.run(f"{job} echo {arguments}").err == ""
-    assert "overrides --ntasks-per-node=8" in cluster.run(f"{job} --ntasks-per-node=8 echo", check=False).err
+    assert "override --ntasks-per-node=8" in cluster.run(f"{job} --ntasks-per-node=8 echo", check=False).err

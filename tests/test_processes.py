@@ -82,7 +82,7 @@ def test_a_launcher_in_each_task_and_a_script_without_srun(lab):
 
     job = "--ntasks-per-node=4 --gpus=4"
     out = cluster.sbatch(job, "WORLD_SIZE=4 RANK=0 gpu-remap doctor -- true").out
-    assert "the job has 4 tasks, but this is its batch script" in out
+    assert "the job has 4 tasks, but its batch script starts the program only once" in out
     for script in (f"srun {flags_in(out)} gpu-remap doctor -- true", "gpu-remap doctor -- mpirun true"):
         assert "no finding" in cluster.sbatch(job, f"export WORLD_SIZE=4; {script}").out
 

@@ -158,7 +158,11 @@ impl Inventory {
 /// For a step that has asked for no GPU, on a node that has some.
 pub fn no_gpu_was_asked(process: &Process, here: &NodeView) -> Option<String> {
     let count = here.node.gres.len();
-    let is_without = process.slurm.is_some() && process.gpu_count() == 0 && count > 0;
+    // The shell of salloc is in a job, but in none of its steps.
+    let is_without = process.env.get("SLURMD_NODENAME").is_some()
+        && process.slurm.is_some()
+        && process.gpu_count() == 0
+        && count > 0;
     is_without.then(|| format!("the step asked for no GPU, though this node has {count}; ask with --gpus-per-node=N on srun or sbatch"))
 }
 
@@ -206,13 +210,32 @@ fn remedy(
              and it counts only the job's. Use: {repair}",
             selector.name()
         )
+    } else if let Some(name) = removed_selector(process, here) {
+        format!("do not unset {name} in the job's scripts or modules")
     } else if changed.is_empty() {
         repair
     } else {
         let names: Vec<&str> = changed.iter().map(|selector| selector.name()).collect();
-        format!(
-            "do not set {} in the job's scripts or modules, and use: {repair}",
+        let remedy = format!(
+            "do not set {} in the job's scripts or modules",
             names.join(" or ")
-        )
+        );
+        if process.record.is_some() {
+            remedy
+        } else {
+            format!("{remedy}, and use: {repair}")
+        }
     }
+}
+
+/// The vendor's variable, if Slurm or a mapping has set it and a script has removed it.
+fn removed_selector(process: &Process, here: &NodeView) -> Option<&'static str> {
+    let selector = here.vendor()?.selector();
+    // Slurm's defect can also leave the variable unset, but then SLURM_STEP_GPUS is missing too.
+    let was_set = process.record.is_some()
+        || (process.gpu_count() > 0 && process.env.get("SLURM_STEP_GPUS").is_some());
+    (was_set
+        && here.node.selectors.contains(&selector)
+        && process.env.get(selector.name()).is_none())
+    .then_some(selector.name())
 }

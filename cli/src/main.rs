@@ -6,11 +6,13 @@ mod commands;
 mod elf;
 mod inventory;
 mod machine;
+mod nvml;
 mod output;
 mod process;
 mod rendezvous;
 #[allow(unsafe_code)]
 mod runtimes;
+mod script;
 #[allow(unsafe_code)]
 mod sigpipe;
 mod subprocess;

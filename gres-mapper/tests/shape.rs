@@ -133,13 +133,15 @@ fn the_stages_of_the_mapping_depend_in_one_direction() {
 
 #[test]
 fn the_modules_of_the_command_depend_in_one_direction() {
-    const MODULES: [&str; 11] = [
+    const MODULES: [&str; 13] = [
         "verdict.rs",
         "subprocess.rs",
         "sigpipe.rs",
         "rendezvous.rs",
         "machine.rs",
+        "nvml.rs",
         "elf",
+        "script",
         "process",
         "output",
         "inventory.rs",

@@ -8,7 +8,7 @@ use crate::Probe;
 use crate::files::driver_fault;
 
 const DRM: &str = "/sys/class/drm";
-const KFD: &str = "/sys/class/kfd/kfd/topology/nodes";
+pub(crate) const KFD: &str = "/sys/class/kfd/kfd/topology/nodes";
 
 impl Probe {
     /// AMD's in the order of their KFD nodes, then Intel's in Level Zero's order.

@@ -17,6 +17,7 @@ mod network;
 mod nvidia;
 mod slurm;
 mod topology;
+mod usage;
 
 use std::path::PathBuf;
 

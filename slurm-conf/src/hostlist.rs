@@ -171,6 +171,13 @@ pub fn nth(list: &str, position: usize) -> Option<String> {
     parsed.ok().and(found)
 }
 
+/// The names of a job's nodes. Unlike [`expand`], this takes a list of any size that a job can have.
+pub fn names(list: &str) -> Vec<String> {
+    (0..=usize::from(u16::MAX))
+        .map_while(|position| nth(list, position))
+        .collect()
+}
+
 /// Whether `name` is in the list, which is never expanded.
 pub fn matches(list: &str, name: &str) -> Result<bool, Error> {
     let mut found = false;

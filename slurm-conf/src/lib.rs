@@ -16,7 +16,7 @@ mod syntax;
 
 pub use first_node::first_by_name;
 pub use gres::{AutoDetect, GresConf, GresLine, Source};
-pub use hostlist::{expand, first, matches, nth, overlap, without};
+pub use hostlist::{expand, first, matches, names, nth, overlap, without};
 pub use order::{Detected, Managed, managed_gpus};
 pub use plugstack::{PlugstackLine, plugstack_lines, rejected_line};
 pub use site::{Logging, nodes_on_its_host};

@@ -64,6 +64,7 @@ The plugin's arguments, on its line in plugstack.conf:
   gres_conf=PATH    The gres.conf to read if slurmd's own list of GPUs is not available.";
 const OVERVIEW: &str = "\
 Examples:
+  gpu-remap doctor --job 4711                   why a running job leaves GPUs idle
   gpu-remap explain                             the defect, and its repair
   srun -n4 --gpus=4 gpu-remap show              the GPUs that each task really has
   srun -n4 --gpus=4 gpu-remap exec -- ./prog    run on the right ones, without the plugin
@@ -99,6 +100,7 @@ Examples:
     #[command(after_help = "\
 Examples:
   gpu-remap explain
+  gpu-remap explain job.sh
   gpu-remap explain --example dgx-a100 --allocation 2-5 -n4 --gpus-per-task=1 --remap by-rank
   gpu-remap explain --allocation 1-3,7 srun -N2 --ntasks-per-node=4 --gres=gpu:4 -p gpu --gpu-remap ./prog
   gpu-remap explain --snapshot node.json --allocation 0,3 -n2 --gpu-bind=map_gpu:1,0
@@ -116,9 +118,11 @@ Examples:
 Example:
   srun --gpus=1 gpu-remap snapshot > node.json")]
     Snapshot(Files),
-    /// Name what would make a multi-node GPU job fail, without running it
+    /// Find out why a GPU job fails or leaves GPUs idle
     #[command(after_help = "\
 Examples:
+  gpu-remap doctor --job 4711
+  gpu-remap doctor --script job.sh
   srun -N2 -n8 --gpus-per-node=4 gpu-remap doctor -- python solver.py
   gpu-remap doctor --log slurm-4711.out")]
     Doctor(doctor::Doctor),

@@ -45,7 +45,7 @@ fn lineage() -> impl Iterator<Item = u32> {
     std::iter::successors(Some(std::process::id()), |pid| parent(*pid)).take(32)
 }
 
-fn parent(pid: u32) -> Option<u32> {
+pub fn parent(pid: u32) -> Option<u32> {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
     status
         .lines()
@@ -60,7 +60,7 @@ pub(super) fn is_task(pid: u32) -> bool {
 }
 
 /// The environment that a process started with.
-pub(super) fn environment_of(pid: u32) -> Option<Environment> {
+pub fn environment_of(pid: u32) -> Option<Environment> {
     let entries = fs::read(format!("/proc/{pid}/environ")).ok()?;
     Some(
         String::from_utf8_lossy(&entries)

@@ -195,6 +195,15 @@ impl Request {
         Self { mode, ..self }
     }
 
+    /// The same request in the mode `repair`, without the options that need another mode.
+    #[cfg(feature = "internals")]
+    pub fn as_repair(self) -> Self {
+        Self {
+            mode: ModeWithOptions::Repair,
+            ..self
+        }
+    }
+
     pub(crate) fn exports_local_rank(self) -> bool {
         self.local_rank || self.torch
     }

@@ -15,7 +15,7 @@ pub struct Nearness {
 
 impl Nearness {
     /// For a task on `cpus` whose own GPUs are `gpus`. `None` if the node does not tell.
-    pub(crate) fn of(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> Option<Self> {
+    pub fn of(node: &Node, cpus: &CpuSet, gpus: &[&Locality]) -> Option<Self> {
         let near = cpus_near(node, gpus);
         if near.is_empty() || cpus.is_empty() {
             return None;

@@ -19,7 +19,7 @@ impl Vendor {
     }
 
     /// The variables by which its runtime selects GPUs. HIP reads CUDA's if its own is not set.
-    pub(crate) fn variables(self) -> &'static [Selector] {
+    pub fn variables(self) -> &'static [Selector] {
         match self {
             Self::Nvidia => &[Selector::Cuda],
             Self::Amd => &[Selector::Rocr, Selector::Hip, Selector::Cuda],

@@ -5,10 +5,9 @@ use std::num::NonZeroU16;
 use clap::Parser;
 
 use super::distribution::Distribution;
-use super::other_flags::{IgnoredFlags, with_equals};
+use super::other_flags::IgnoredFlags;
 use crate::slurm::SrunOptions;
 use crate::stock::CpuFlags;
-use crate::text::printable;
 use crate::{Error, Request};
 
 /// `explain` takes them among its own.
@@ -20,43 +19,43 @@ pub struct Flags {
     pub gpu_remap: Option<Request>,
     /// How many nodes; the first is shown
     #[arg(short = 'N', long, value_name = "N", value_parser = fewest)]
-    nodes: Option<NonZeroU16>,
+    pub(super) nodes: Option<NonZeroU16>,
     /// How many tasks
     #[arg(short, long, value_name = "N")]
-    ntasks: Option<NonZeroU16>,
+    pub(super) ntasks: Option<NonZeroU16>,
     /// How many tasks on each node
     #[arg(long, value_name = "N", alias = "tasks-per-node")]
-    ntasks_per_node: Option<NonZeroU16>,
+    pub(super) ntasks_per_node: Option<NonZeroU16>,
     /// How many GPUs the step takes of the allocation, lowest first
     #[arg(short = 'G', long, value_name = "N", value_parser = count)]
-    gpus: Option<NonZeroU16>,
+    pub(super) gpus: Option<NonZeroU16>,
     /// Like --gpus, for each node
     #[arg(long, value_name = "N", value_parser = count)]
-    gpus_per_node: Option<NonZeroU16>,
+    pub(super) gpus_per_node: Option<NonZeroU16>,
     /// GPUs for each node, as gpu:N
     #[arg(long, value_name = "LIST")]
-    gres: Option<String>,
+    pub(super) gres: Option<String>,
     /// How many GPUs each task asks for
     #[arg(long, value_name = "N", value_parser = count, conflicts_with = "ntasks_per_gpu")]
-    gpus_per_task: Option<NonZeroU16>,
+    pub(super) gpus_per_task: Option<NonZeroU16>,
     /// GPUs for each task, as gres/gpu=N
     #[arg(long, value_name = "LIST")]
-    tres_per_task: Option<String>,
+    pub(super) tres_per_task: Option<String>,
     /// How many tasks share a GPU
     #[arg(long, value_name = "N", alias = "ntasks-per-tres")]
-    ntasks_per_gpu: Option<NonZeroU16>,
+    pub(super) ntasks_per_gpu: Option<NonZeroU16>,
     /// none, closest, single:N, per_task:N, map_gpu:LIST or mask_gpu:LIST
     #[arg(long, value_name = "FORM")]
-    gpu_bind: Option<String>,
+    pub(super) gpu_bind: Option<String>,
     /// The GPU binding, as gres/gpu:FORM
     #[arg(long, value_name = "LIST")]
-    tres_bind: Option<String>,
+    pub(super) tres_bind: Option<String>,
     /// Only allow-task-sharing affects the prediction
     #[arg(long, value_name = "FLAGS")]
-    gres_flags: Option<String>,
+    pub(super) gres_flags: Option<String>,
     /// How many CPUs each task asks for
     #[arg(short, long, value_name = "N")]
-    cpus_per_task: Option<NonZeroU16>,
+    pub(super) cpus_per_task: Option<NonZeroU16>,
     /// Give the step only the CPUs that it asks for, as -c does
     #[arg(long)]
     exact: bool,
@@ -65,16 +64,16 @@ pub struct Flags {
     overcommit: bool,
     /// On srun, this implies --exact
     #[arg(long, value_name = "KIND", num_args = 0..=1, require_equals = true, default_missing_value = "")]
-    exclusive: Option<String>,
+    pub(super) exclusive: Option<String>,
     /// How many threads of each core the tasks may use
     #[arg(long, value_name = "N")]
-    threads_per_core: Option<NonZeroU16>,
+    pub(super) threads_per_core: Option<NonZeroU16>,
     /// nomultithread is the same as --threads-per-core=1
     #[arg(long, value_name = "HINT", value_parser = ["nomultithread", "multithread", "compute_bound", "memory_bound"])]
-    hint: Option<String>,
+    pub(super) hint: Option<String>,
     /// none, sockets, cores, threads, map_cpu:LIST, mask_cpu:LIST, map_ldom:LIST or mask_ldom:LIST
     #[arg(long, value_name = "FORM", alias = "cpu_bind")]
-    cpu_bind: Option<String>,
+    pub(super) cpu_bind: Option<String>,
     /// block, cyclic or plane=N over the nodes, and after a colon block, cyclic or fcyclic over the sockets
     #[arg(short = 'm', long, value_name = "FORM")]
     pub(super) distribution: Option<Distribution>,
@@ -84,10 +83,10 @@ pub struct Flags {
     #[arg(long, hide = true)]
     external_launcher: bool,
     #[command(flatten)]
-    others: IgnoredFlags,
-    /// A program, which is ignored, or a whole command line that begins with srun
-    #[arg(trailing_var_arg = true, value_name = "LINE")]
-    rest: Vec<String>,
+    pub(super) others: IgnoredFlags,
+    /// A job script; sbatch with its flags and a script; a whole srun line; or, after flags of srun, a program
+    #[arg(trailing_var_arg = true, value_name = "JOB")]
+    pub(super) rest: Vec<String>,
 }
 
 /// The count of `4` or `a100:4`.
@@ -103,7 +102,7 @@ fn fewest(text: &str) -> Result<NonZeroU16, String> {
     count(text.split('-').next().unwrap_or(""))
 }
 
-fn size(count: Option<NonZeroU16>) -> Option<usize> {
+pub(super) fn size(count: Option<NonZeroU16>) -> Option<usize> {
     count.map(|count| count.get().into())
 }
 
@@ -120,78 +119,6 @@ pub struct Size {
 }
 
 impl Flags {
-    /// From a line as a shell would read it.
-    pub(super) fn from_line(line: &str) -> Result<Self, Error> {
-        let words = shlex::split(line)
-            .ok_or_else(|| Error::invalid("the line ends inside quotes", "close them"))?;
-        Self::from_words(&words)
-    }
-
-    fn from_words(words: &[String]) -> Result<Self, Error> {
-        let is_srun = |word: &&String| word.rsplit('/').next() == Some("srun");
-        let words = words
-            .iter()
-            .skip_while(is_srun)
-            .map(|word| with_equals(word));
-        let flags = Self::try_parse_from(words).map_err(|error| {
-            let text = error.render().to_string();
-            let cause = text
-                .lines()
-                .next()
-                .unwrap_or("")
-                .trim_start_matches("error: ");
-            match error.kind() {
-                clap::error::ErrorKind::DisplayHelp => {
-                    Error::invalid("--help starts no step", "drop it")
-                }
-                _ => Error::invalid(printable(cause), "see 'srun --help'"),
-            }
-        })?;
-        flags.checked()
-    }
-
-    /// These flags, or those of the line that follows them.
-    pub fn or_line(self) -> Result<Self, Error> {
-        let mut line = match &self.rest[..] {
-            [line] if line.starts_with("srun ") => Self::from_line(line)?,
-            [first, ..] if first.rsplit('/').next() == Some("srun") => {
-                Self::from_words(&self.rest)?
-            }
-            _ => return self.checked(),
-        };
-        if !self.is_empty() {
-            return Err(Error::invalid(
-                "there are flags of srun before the word srun",
-                "put them after it",
-            ));
-        }
-        line.gpu_remap = line.gpu_remap.or(self.gpu_remap);
-        Ok(line)
-    }
-
-    /// Refuses a line with several components, or whose program is really a value of `--gpu-remap`.
-    fn checked(self) -> Result<Self, Error> {
-        if self.rest.iter().any(|word| word == ":") {
-            return Err(Error::invalid(
-                "the line has several components",
-                "give one at a time",
-            ));
-        }
-        match self.rest.first() {
-            Some(words)
-                if self.gpu_remap.is_some()
-                    && !words.is_empty()
-                    && words.parse::<Request>().is_ok() =>
-            {
-                Err(Error::invalid(
-                    format!("srun would take '{}' for the program", printable(words)),
-                    format!("use --gpu-remap={}", printable(words)),
-                ))
-            }
-            _ => Ok(self),
-        }
-    }
-
     /// Whether no flag describes a step.
     pub fn is_empty(&self) -> bool {
         let mut flags = self.clone();
@@ -201,19 +128,36 @@ impl Flags {
     }
 
     /// The flags that were given and that the model ignores, each as `--name`.
-    pub(super) fn passed_over(&self) -> Vec<String> {
+    pub fn passed_over(&self) -> Vec<String> {
         let mut names = self.others.0.clone();
         if self
             .hint
             .as_ref()
             .is_some_and(|hint| hint.ends_with("_bound"))
         {
-            names.push("hint");
+            names.push("hint".to_owned());
         }
         if self.gres.is_some() && self.gpus_in_gres().is_none() {
-            names.push("gres");
+            names.push("gres".to_owned());
         }
         names.iter().map(|name| format!("--{name}")).collect()
+    }
+
+    /// The program and its arguments.
+    pub fn program(&self) -> &[String] {
+        &self.rest
+    }
+
+    pub(super) fn gpus_on_node(&self) -> Option<usize> {
+        size(self.gpus_per_node).or(self.gpus_in_gres())
+    }
+
+    /// Whether any flag asks for GPUs.
+    pub fn asks_for_gpus(&self) -> bool {
+        self.gpus_on_node().is_some()
+            || self.gpus.is_some()
+            || self.ntasks_per_gpu.is_some()
+            || self.options().gpus_per_task().is_some()
     }
 
     /// The count in an item such as `gpu`, `gpu:4` or `gpu:a100:4`.
@@ -286,7 +230,7 @@ impl Flags {
             .zip(on_each)
             .map(|(all, each)| all.div_ceil(each));
         let nodes = size(self.nodes).or(filled).unwrap_or(1);
-        let on_node = size(self.gpus_per_node).or(self.gpus_in_gres());
+        let on_node = self.gpus_on_node();
         let asked = on_node.or(size(self.gpus).map(|all| all.div_ceil(nodes)));
         if asked == Some(0) || self.gres.as_deref() == Some("none") {
             return Err(Error::invalid(

@@ -87,6 +87,12 @@ impl LaunchedTask {
         self.env.get(name)
     }
 
+    /// All the variables of [`Self::env`].
+    #[cfg(feature = "internals")]
+    pub fn environment(&self) -> &Environment {
+        &self.env
+    }
+
     /// The CPUs that it may run on.
     pub fn cpus(&self) -> &CpuSet {
         &self.cpus

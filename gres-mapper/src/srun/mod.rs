@@ -2,13 +2,16 @@
 
 mod distribution;
 mod flags;
+mod job;
 mod launch;
 mod memory;
 mod other_flags;
+mod parse;
 
 use std::str::FromStr;
 
 pub use flags::{Flags, Size};
+pub use job::JobFlags;
 pub use launch::{Launch, LaunchedTask};
 
 use crate::placement::Remedies;

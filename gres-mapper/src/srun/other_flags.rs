@@ -21,9 +21,15 @@ const WITH_VALUE: &str = "\
     prolog qos/q relative/r reservation resources segment signal slurmd-debug sockets-per-node switches \
     task-epilog task-prolog thread-spec time/t time-min tmp wait/W wckey";
 
+/// The flags of pyxis that take a value. Other plugins' flags are recognised by their `=`.
+const OF_PYXIS: &str = "container-env container-image container-mounts container-name container-save container-workdir";
+const PYXIS_SWITCHES: &str = "\
+container-entrypoint container-entrypoint-log container-mount-home container-readonly container-remap-root \
+container-writable no-container-entrypoint no-container-mount-home no-container-remap-root";
+
 /// The long names of the ignored flags that were given.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub(super) struct IgnoredFlags(pub Vec<&'static str>);
+pub(super) struct IgnoredFlags(pub Vec<String>);
 
 fn long_name(entry: &'static str) -> &'static str {
     entry.split_once('/').map_or(entry, |(long, _)| long)
@@ -51,9 +57,13 @@ impl Args for IgnoredFlags {
                 .default_missing_value("")
         };
         command
-            .args(arguments(WITHOUT_VALUE).map(|flag| flag.num_args(0).default_missing_value("")))
+            .args(
+                arguments(WITHOUT_VALUE)
+                    .chain(arguments(PYXIS_SWITCHES))
+                    .map(|flag| flag.num_args(0).default_missing_value("")),
+            )
             .args(arguments(WITH_OPTIONAL_VALUE).map(optional))
-            .args(arguments(WITH_VALUE))
+            .args(arguments(WITH_VALUE).chain(arguments(OF_PYXIS)))
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -63,13 +73,22 @@ impl Args for IgnoredFlags {
 
 impl FromArgMatches for IgnoredFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let tables = [WITHOUT_VALUE, WITH_OPTIONAL_VALUE, WITH_VALUE];
+        let tables = [
+            WITHOUT_VALUE,
+            WITH_OPTIONAL_VALUE,
+            WITH_VALUE,
+            OF_PYXIS,
+            PYXIS_SWITCHES,
+        ];
         let names = tables
             .iter()
             .flat_map(|table| table.split(' '))
             .map(long_name);
         Ok(Self(
-            names.filter(|name| matches.contains_id(name)).collect(),
+            names
+                .filter(|name| matches.contains_id(name))
+                .map(str::to_owned)
+                .collect(),
         ))
     }
 
@@ -77,6 +96,19 @@ impl FromArgMatches for IgnoredFlags {
         *self = Self::from_arg_matches(matches)?;
         Ok(())
     }
+}
+
+/// Turns the flags of `srun` into those of `sbatch`.
+pub(super) fn for_sbatch(command: Command) -> Command {
+    command
+        .mut_arg("wait", |flag| flag.num_args(0).default_missing_value(""))
+        .args(arguments(
+            "array/a batch export-file gid kill-on-invalid-dep uid wait-all-nodes wrap",
+        ))
+        .args(
+            arguments("ignore-pbs no-requeue requeue")
+                .map(|flag| flag.num_args(0).default_missing_value("")),
+        )
 }
 
 /// `srun` takes `-K1` and `-I60`, where clap wants an `=`.

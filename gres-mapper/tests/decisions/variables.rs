@@ -243,7 +243,8 @@ fn tasks_that_get_fewer_gpus_than_they_asked_for_are_told() {
     let (node, mut step) = (uniform(4), step("0,1", 2));
     step.options.gpus_per_task = Some(2);
     assert!(
-        warnings(&node, &step, "per-task", &task(&node, &step, 0, "")).contains("some tasks get fewer")
+        warnings(&node, &step, "per-task", &task(&node, &step, 0, ""))
+            .contains("some tasks get fewer")
     );
     assert_eq!(
         warnings(&node, &step, "repair", &task(&node, &step, 0, "")),

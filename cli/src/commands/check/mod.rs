@@ -14,6 +14,7 @@ use clap::Args;
 use clap::builder::PossibleValuesParser;
 use gres_mapper::{DeviceFile, Error, Node, SiteDefault};
 use node_probe::{Probe, SlurmFiles};
+pub use plugstack::site_default;
 use serde::{Serialize, Serializer};
 use slurm_conf::{Logging, nodes_on_its_host};
 

@@ -1,9 +1,6 @@
 //! A second opinion on NVIDIA's GPUs, where its management library loads.
 
-use std::ffi::OsStr;
-
 use gres_mapper::{DeviceMinor, Node, PciAddress, Vendor};
-use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
 use super::Report;
@@ -59,10 +56,7 @@ pub(super) fn check(node: &Node, report: &mut Report) {
 }
 
 fn identities() -> Result<Vec<Identity>, NvmlError> {
-    // The name without a number belongs to the development package.
-    let nvml = Nvml::builder()
-        .lib_path(OsStr::new("libnvidia-ml.so.1"))
-        .init()?;
+    let nvml = crate::nvml::load()?;
     let identity = |at: u32| {
         let device = nvml.device_by_index(at)?;
         Ok((

@@ -34,6 +34,18 @@ impl Plugin {
     }
 }
 
+fn main_file(files: &SlurmFiles) -> PathBuf {
+    Path::new(&files.directory).join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"))
+}
+
+/// The `default=` on this machine's line for the plugin, if there is such a line.
+pub fn site_default(files: &SlurmFiles) -> Option<SiteDefault> {
+    let mut plugins = Vec::new();
+    read(&main_file(files), &mut plugins, &mut Vec::new()).ok()?;
+    let ours = plugins.iter().find(|plugin| plugin.is_named("gpu_remap"))?;
+    Some(SiteSettings::parse(&ours.arguments).default)
+}
+
 /// `agrees` says whether another `gres.conf` lists the GPUs as Slurm's does.
 /// Returns the default in force, if the plugin is loaded.
 pub(super) fn check(
@@ -41,8 +53,7 @@ pub(super) fn check(
     agrees: &dyn Fn(&str) -> Result<bool, Error>,
     report: &mut Report,
 ) -> Option<SiteDefault> {
-    let main = Path::new(&files.directory)
-        .join(files.slurm.plugstack.as_deref().unwrap_or("plugstack.conf"));
+    let main = main_file(files);
     let mut plugins = Vec::new();
     if let Err(finding) = read(&main, &mut plugins, &mut Vec::new()) {
         report.findings.push(finding);

@@ -1,17 +1,23 @@
-//! `gpu-remap doctor`: what would make this job fail. It changes nothing and never runs the program.
+//! `gpu-remap doctor`: why a GPU job fails or leaves GPUs idle. It changes nothing, and never runs the job's program.
+//!
+//! It has four inputs: its own step (this file), a running job, a job script, and a job's output.
 
 mod checks;
-mod job;
+mod facts;
+mod launcher;
 mod log;
+mod own_step;
 mod python;
+mod running;
+mod script;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use clap::{Args, ValueHint};
+use clap::{ArgGroup, Args, ValueHint};
 use gres_mapper::Advice;
-use job::Job;
 use node_probe::Probe;
+use own_step::OwnStep;
 use serde_json::json;
 
 use crate::inventory::no_gpu_was_asked;
@@ -34,9 +40,19 @@ struct Report {
 }
 
 #[derive(Args)]
+#[command(group = ArgGroup::new("input").args(["job", "script", "log", "on_node", "program"]))]
 pub struct Doctor {
+    /// Inspect a running job: which process uses which GPU, and why a GPU is idle
+    #[arg(long, value_name = "ID")]
+    pub job: Option<String>,
+    /// Check a job script, without running or submitting it; - is standard input
+    #[arg(long, value_name = "FILE")]
+    pub script: Option<PathBuf>,
+    /// What --job runs on each node
+    #[arg(long, hide = true)]
+    pub on_node: Option<String>,
     /// Look for known messages in a failed job's output; - is standard input
-    #[arg(long, value_name = "FILE", conflicts_with = "program")]
+    #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
     /// Print JSON
     #[arg(long)]
@@ -47,6 +63,15 @@ pub struct Doctor {
 }
 
 pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
+    if let Some(job) = &options.job {
+        return running::run(job, options.json);
+    }
+    if let Some(job) = &options.on_node {
+        return running::inspect(job, probe);
+    }
+    if let Some(path) = &options.script {
+        return script::run(path, options.json, probe);
+    }
     if let Some(path) = &options.log {
         let report = Report {
             findings: log::read(path)?
@@ -58,22 +83,22 @@ pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
         };
         return print(options, report);
     }
-    let job = Job::new(&options.program, probe)?;
-    let found = checks::ALL.iter().flat_map(|check| (check.run)(&job));
-    let findings: Vec<Finding> = job.doubts.iter().cloned().chain(found).collect();
+    let step = OwnStep::new(&options.program, probe)?;
+    let found = checks::ALL.iter().flat_map(|check| (check.run)(&step));
+    let findings: Vec<Finding> = step.doubts.iter().cloned().chain(found).collect();
 
     // The first task to come prints for all the node's.
     let mut verdict = Ok(findings.is_empty());
-    let own = (process::rank(&job.process), findings, notes(&job));
-    meet(&job.process, "doctor", own, |all| {
-        let is_in_step = job.process.slurm.is_some() && job.env.get("SLURM_PROCID").is_some();
+    let own = (process::rank(&step.process), findings, notes(&step));
+    meet(&step.process, "doctor", own, |all| {
+        let is_in_step = step.process.slurm.is_some() && step.env.get("SLURM_PROCID").is_some();
         let report =
             Report {
                 node: is_in_step.then(machine::node_name),
                 if_fine: all
                     .iter()
                     .any(|(rank, ..)| *rank == 0)
-                    .then(|| what_was_checked(&job)),
+                    .then(|| what_was_checked(&step)),
                 findings: folded(all.iter().flat_map(|(rank, findings, _)| {
                     findings.iter().map(|one| (*rank, one.clone()))
                 })),
@@ -87,32 +112,37 @@ pub fn run(options: &Doctor, probe: &Probe) -> Verdict {
     verdict
 }
 
-fn notes(job: &Job) -> Vec<Advice> {
-    let Ok(here) = &job.here else {
+fn notes(step: &OwnStep) -> Vec<Advice> {
+    let Ok(here) = &step.here else {
         return Vec::new();
     };
-    let (_, nearness) = job.process.own_gpus(here);
+    let (_, nearness) = step.process.own_gpus(here);
     let far = nearness.and_then(|nearness| nearness.note());
-    no_gpu_was_asked(&job.process, here)
+    no_gpu_was_asked(&step.process, here)
         .map(Advice::from)
         .into_iter()
         .chain(far)
+        .chain(
+            checks::slow_variables(&checks::shared_facts(step))
+                .into_iter()
+                .map(|finding| finding.evidence.into()),
+        )
         .collect()
 }
 
-fn what_was_checked(job: &Job) -> String {
-    let checked = match job.program {
+fn what_was_checked(step: &OwnStep) -> String {
+    let checked = match step.program {
         Some(_) => "the GPUs, processes, NICs and the program's libraries",
-        None if job.command.is_empty() => {
+        None if step.command.is_empty() => {
             "the GPUs, processes and NICs; for its libraries too, name the program after --"
         }
         None => {
             "the GPUs, processes and NICs; for a program's libraries too, put doctor inside the script"
         }
     };
-    match job.process.slurm {
+    match step.process.slurm {
         Some(_) => format!(
-            "no finding in {checked}. This checked only the step that doctor ran in, so give srun the flags of the real step"
+            "no finding in {checked}. This checked only the step that doctor ran in, with that step's flags. To check a running job, use: gpu-remap doctor --job ID"
         ),
         None => format!(
             "no finding in {checked}. This checked no Slurm step; to check one, start doctor with srun"

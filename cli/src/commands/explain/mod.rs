@@ -1,6 +1,8 @@
 //! `gpu-remap explain`: what each task would get from stock Slurm, and from the plugin.
 
+mod job;
 mod prediction;
+mod script;
 mod table;
 
 use std::path::PathBuf;
@@ -10,12 +12,14 @@ use clap::{Args, Parser};
 use gres_mapper::slurm::release;
 use gres_mapper::srun::Flags;
 use gres_mapper::{
-    CpuSet, GresSet, Node, Request, SiteSettings, SlurmVersion, Srun, Vendor, examples,
+    CpuSet, Environment, GresSet, Node, Request, SiteSettings, SlurmVersion, examples,
 };
+use job::Job;
 use prediction::Prediction;
 
 use super::{VALUE_HELP, VALUE_LONG_HELP, snapshot};
-use crate::output::{Page, Tone, counted, print_json, warn};
+use crate::output::{Page, Tone, print_json, warn};
+use crate::script::{Cluster, Command, predict_step};
 use crate::verdict::{Failure, Verdict};
 
 #[derive(Args)]
@@ -27,7 +31,7 @@ pub struct Explain {
     /// A built-in node [default: reversed8, where the defect was reported]
     #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(examples::names()))]
     pub example: Option<String>,
-    /// The job's GRES indices, such as 1-3,7 or 'gpu:4(IDX:1-3,7)' [default: all; 1-3,7 with no node or flag]
+    /// The job's GRES indices, such as 1-3,7 or 'gpu:4(IDX:1-3,7)' [default: all; for a script, scattered ones]
     #[arg(long, value_name = "LIST")]
     pub allocation: Option<GresSet>,
     /// The step's CPUs on the node, such as 0-7,64-71 [default: what its flags give it in a job with the whole node]
@@ -50,72 +54,68 @@ pub struct Explain {
     pub json: bool,
     #[command(
         flatten,
-        next_help_heading = "Flags of srun [default: a task for each GPU, --gpu-bind=none]"
+        next_help_heading = "The job [default: an example with a task for each GPU, and --gpu-bind=none]"
     )]
     pub srun: Flags,
 }
 
 pub fn run(options: &Explain) -> Verdict {
+    let cluster = cluster(options)?;
+    match Job::named_by(&options.srun).map_err(Failure::Usage)? {
+        Job::Script(script) => script::explain(&script, &cluster, options.json),
+        Job::Step(flags, srun) => explain_step(options, &cluster, *flags, &srun),
+        Job::Example => {
+            let flags = Flags::parse_from(["--gpus-per-task=1", "--gpu-bind=none"]);
+            let mut cluster = cluster;
+            if options.snapshot.is_none() && options.example.is_none() {
+                cluster.allocation.get_or_insert("1-3,7".parse()?);
+            }
+            explain_step(
+                options,
+                &cluster,
+                flags,
+                &Command::new(&[], &Environment::default()),
+            )
+        }
+    }
+}
+
+fn cluster(options: &Explain) -> Result<Cluster, Failure> {
     let (mut node, stored_version) = read_node(options)?;
     node.constrained &= !options.unconstrained;
     let slurm = options.slurm.or(stored_version).unwrap_or(release::USUAL);
-
-    let mut flags = options.srun.clone().or_line().map_err(Failure::Usage)?;
-    let request = options.remap.or(flags.gpu_remap).unwrap_or_default();
-    let has_own_node = options.snapshot.is_some() || options.example.is_some();
-    let allocation: GresSet = match &options.allocation {
-        Some(allocation) => allocation.clone(),
-        None if flags.is_empty() && !has_own_node => "1-3,7".parse()?,
-        None => node.indexed().map(|(index, _)| index).collect(),
-    };
-    if flags.is_empty() {
-        flags = Flags::parse_from(["--gpus-per-task=1", "--gpu-bind=none"]);
-    }
-    flags.gpu_remap = (!options.site_default).then_some(request);
-    let binding = match flags.options().tres_bind.strip_prefix("gres/gpu:") {
-        Some(form) => format!("--gpu-bind={form}"),
-        None => "no binding".to_owned(),
-    };
-
-    let mut srun = Srun::from(flags).slurm(slurm);
-    let mut title = format!("--gpu-remap={request}");
+    let remap = options.remap.or(options.srun.gpu_remap);
     if options.site_default {
-        let settings = SiteSettings::parse([format!("default={request}")]);
-        settings
-            .wrong
-            .iter()
-            .for_each(|wrong| warn(&wrong.to_string()));
-        title = format!("default={}", settings.default);
-        srun = srun.site_default(request);
+        for wrong in SiteSettings::parse([format!("default={}", remap.unwrap_or_default())]).wrong {
+            warn(&wrong.to_string());
+        }
     }
-    if let Some(cpus) = &options.step_cpus {
-        srun = srun.step_cpus(cpus.clone());
-    }
-    if is_checked_by_this_build(slurm) {
-        srun = srun.with_slurm_source();
-    }
-    let launch = srun.run(&node, allocation).map_err(Failure::Usage)?;
-    let prediction = Prediction::new(&launch, srun.passed_over());
+    Ok(Cluster {
+        node,
+        slurm,
+        allocation: options.allocation.clone(),
+        step_cpus: options.step_cpus.clone(),
+        remap,
+        is_site_default: options.site_default,
+        has_slurm_source: is_checked_by_this_build(slurm),
+    })
+}
+
+fn explain_step(options: &Explain, cluster: &Cluster, flags: Flags, srun: &Command) -> Verdict {
+    let all = || cluster.node.indexed().map(|(index, _)| index).collect();
+    let allocation = cluster.allocation.clone().unwrap_or_else(all);
+    let step = predict_step(cluster, flags, &allocation, srun).map_err(Failure::Usage)?;
+    let prediction = Prediction::new(&step);
     if options.json {
         print_json(&prediction, false)?;
-        return Ok(prediction.failure.is_none());
+    } else {
+        let mut page = Page::new();
+        table::write(&mut page, cluster, &step, &prediction);
+        if !step.flags.asks_for_gpus() && cluster.allocation.is_none() {
+            page.line(Tone::Plain, "The flags ask for no GPU, so this assumes a job with all the node's GPUs. To predict a job, give its script.");
+        }
+        page.print()?;
     }
-
-    let mut page = Page::new();
-    let tasks = counted(launch.stock.len(), "task");
-    let count = node.gres.len();
-    page.line(
-        Tone::Plain,
-        &format!("{tasks} on GPUs {} of {count}, with {binding}", launch.gpus),
-    );
-    let first = node.gpu_of(&node.gres[launch.gpus[0].0 as usize]);
-    table::write(
-        &mut page,
-        &prediction,
-        first.map_or(Vendor::Nvidia, |gpu| gpu.vendor),
-        &[format!("Slurm {slurm}"), title],
-    );
-    page.print()?;
     Ok(prediction.failure.is_none())
 }
 

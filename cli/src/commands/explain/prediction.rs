@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use gres_mapper::{CpuSet, GresIndex, Launch, LaunchedTask, variables};
+use gres_mapper::{CpuSet, GresIndex, LaunchedTask, variables};
 use serde::Serialize;
+
+use crate::script::PredictedStep;
 
 #[derive(Serialize)]
 pub struct Prediction<'a> {
     pub step_gpus: &'a [GresIndex],
     pub tasks: Vec<Row<'a>>,
-    pub warnings: Vec<&'a String>,
+    pub warnings: Vec<&'a str>,
     /// Why the plugin would not start the step.
     pub failure: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -38,7 +40,8 @@ pub struct Side<'a> {
 }
 
 impl<'a> Prediction<'a> {
-    pub fn new(launch: &'a Launch, passed_over: Vec<String>) -> Self {
+    pub fn new(step: &'a PredictedStep) -> Self {
+        let launch = &step.launch;
         let row = |(task, (stock, remapped)): (usize, (&'a LaunchedTask, _))| Row {
             task,
             cpus: stock.cpus(),
@@ -58,9 +61,11 @@ impl<'a> Prediction<'a> {
                 .remapped
                 .iter()
                 .flat_map(LaunchedTask::warnings)
+                .map(String::as_str)
+                .chain(step.warning)
                 .collect(),
             failure: launch.remapped.iter().find_map(LaunchedTask::failure),
-            passed_over,
+            passed_over: step.flags.passed_over(),
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use gres_mapper::{GresIndex, Vendor};
+use gres_mapper::{GresIndex, SiteDefault, Vendor};
 
 use super::prediction::{Prediction, Row, Side};
-use crate::output::{Page, Tone, cell, listed};
+use crate::output::{Page, Tone, cell, counted, listed};
+use crate::script::{Cluster, PredictedStep};
 
 /// The variables that name a task's NICs, for UCX and for Slingshot.
 const NICS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];
@@ -13,13 +14,33 @@ const NICS: [&str; 2] = ["UCX_NET_DEVICES", "FI_CXI_DEVICE_NAME"];
 /// A title for the first line, a heading, and a cell for each task.
 struct Column<'a>(&'a str, &'a str, Vec<String>);
 
-/// `titles` are those of the two sides.
-pub fn write(
-    page: &mut Page,
-    prediction: &Prediction,
-    vendor: Vendor,
-    [before, after]: &[String; 2],
-) {
+pub fn write(page: &mut Page, cluster: &Cluster, step: &PredictedStep, prediction: &Prediction) {
+    let (node, gpus) = (&cluster.node, &step.launch.gpus);
+    let binding = match step.flags.options().tres_bind.strip_prefix("gres/gpu:") {
+        Some(form) => format!("--gpu-bind={form}"),
+        None => "no binding".to_owned(),
+    };
+    let count = counted(prediction.tasks.len(), "task");
+    page.line(
+        Tone::Plain,
+        &format!(
+            "{count} on GPUs {gpus} of {}, with {binding}",
+            node.gres.len()
+        ),
+    );
+    let vendor = node
+        .gpu_of(&node.gres[gpus[0].0 as usize])
+        .map_or(Vendor::Nvidia, |gpu| gpu.vendor);
+    let before = &format!("Slurm {}", cluster.slurm);
+    let after = &if cluster.is_site_default {
+        format!(
+            "default={}",
+            SiteDefault::for_value(&step.request.to_string())
+        )
+    } else {
+        format!("--gpu-remap={}", step.request)
+    };
+
     let tasks = &prediction.tasks;
     let column = |heading, cell: &dyn Fn(&Row) -> String| {
         Column("", heading, tasks.iter().map(cell).collect())

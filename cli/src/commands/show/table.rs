@@ -67,6 +67,18 @@ impl Task {
             .into_iter()
             .find_map(|name| process.env.get(name));
         notes.extend(nearness.as_ref().and_then(Nearness::note));
+        if !others.is_empty() && !own_rows.is_empty() {
+            let first = indices(&Vec::from_iter(inventory.rows.iter().take(1)));
+            let is_placed = process
+                .own_record()
+                .is_some_and(|record| record.request.mode().places());
+            let start = if is_placed {
+                ""
+            } else {
+                "nothing has placed these tasks, so "
+            };
+            notes.push(format!("{start}the GPU column assumes that the program picks its device by local rank. Device 0 is GPU {first} in every task").into());
+        }
         let rank = crate::process::rank(process);
         Self {
             rank,

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gres_mapper::text::printable;
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, OwnStep, Symptom};
 use crate::elf::Elf;
 use crate::output::quoted;
 
@@ -40,17 +40,17 @@ pub const CHECK: Check = Check {
     }],
 };
 
-fn run(job: &Job) -> Vec<Finding> {
-    let mut findings: Vec<Finding> = mixed_installations(job).into_iter().collect();
+fn run(step: &OwnStep) -> Vec<Finding> {
+    let mut findings: Vec<Finding> = mixed_installations(step).into_iter().collect();
     let asked = ["I_MPI_OFI_PROVIDER", "FI_PROVIDER"]
         .into_iter()
-        .find_map(|name| Some((name, job.variable(name)?)));
+        .find_map(|name| Some((name, step.variable(name)?)));
     // A list that begins with ^ names the providers to leave out. Of several, one that loads will do.
     if let Some((variable, list)) = asked.filter(|(_, list)| !list.starts_with('^')) {
         let stack = |stack: &str| {
             stack
                 .split(';')
-                .find_map(|provider| fault(job, variable, &provider.trim().to_lowercase()))
+                .find_map(|provider| fault(step, variable, &provider.trim().to_lowercase()))
         };
         findings.extend(
             list.split(',')
@@ -63,10 +63,10 @@ fn run(job: &Job) -> Vec<Finding> {
     findings
 }
 
-fn mixed_installations(job: &Job) -> Option<Finding> {
-    let (root, list) = job
+fn mixed_installations(step: &OwnStep) -> Option<Finding> {
+    let (root, list) = step
         .variable("I_MPI_ROOT")
-        .zip(job.variable("FI_PROVIDER_PATH"))?;
+        .zip(step.variable("FI_PROVIDER_PATH"))?;
     let real = |path: &str| Path::new(path).canonicalize().unwrap_or(path.into());
     // Intel's own scripts add the system's directory after theirs, and others have no directory called prov.
     let first = list
@@ -88,15 +88,15 @@ fn mixed_installations(job: &Job) -> Option<Finding> {
     ))
 }
 
-fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
+fn fault(step: &OwnStep, variable: &str, provider: &str) -> Option<Finding> {
     let asked = format!("{variable} asks for {}", printable(provider));
-    let with_core = job.loader.open(&job.libraries(), "libfabric.so.1");
+    let with_core = step.loader.open(&step.libraries(), "libfabric.so.1");
     let core = with_core.find("libfabric.so");
     let beside = core
         .and_then(|core| core.path.parent())
         .into_iter()
         .flat_map(|directory| ["libfabric", "prov"].map(|name| directory.join(name)));
-    let directories: Vec<PathBuf> = job
+    let directories: Vec<PathBuf> = step
         .variable("FI_PROVIDER_PATH")
         .map_or(beside.collect(), |list| {
             list.split(':').map(PathBuf::from).collect()
@@ -116,7 +116,7 @@ fn fault(job: &Job, variable: &str, provider: &str) -> Option<Finding> {
         .map(|entry| entry.path());
     let loaded = files
         .filter(is_it)
-        .map(|file| job.loader.open(&with_core, &file.to_string_lossy()));
+        .map(|file| step.loader.open(&with_core, &file.to_string_lossy()));
     let best = loaded.min_by_key(|closure| closure.missing.len() + closure.faults.len());
 
     let own = format!("{stem}_");

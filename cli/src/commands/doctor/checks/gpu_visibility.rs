@@ -5,14 +5,16 @@ use gres_mapper::mapping::Record;
 use gres_mapper::slurm::Binding;
 use gres_mapper::{Advice, Interface, Mode, Selector, Vendor};
 
-use super::{Check, Finding, Job, Remedy, symptom};
+use super::launch::one_gpu_for_each;
+use super::{Check, Finding, OwnStep, Remedy, symptom};
 use crate::inventory::{COUNT_FOR_HIP, Inventory, State};
 use crate::output::{cell, counted, listed};
 use crate::process::NO_PLUGIN;
 
-const NAME: &str = "gpu-visibility";
+pub const NAME: &str = "gpu-visibility";
 const REPAIR: Remedy = |via| via.srun("");
-const PLACE: Remedy = |via| place(via, "--gpu-bind=none");
+const PLACE: Remedy =
+    |via| place(via, "--gpu-bind=none") + "; in both cases with a GPU for each task";
 const BY_RANK: Remedy = |via| {
     format!(
         "{}  # with as many GPUs as the program asks for; if it is to use device 0: {}",
@@ -93,6 +95,26 @@ pub const CHECK: Check = Check {
             "two processes use a GPU that takes only one; ask for one for each task",
             PLACE,
         ),
+        symptom(
+            "is/are busy or unavailable",
+            "two processes use a GPU that takes only one; ask for one for each task",
+            PLACE,
+        ),
+        // PyTorch's symmetric memory
+        symptom(
+            "detected allocations from overlapping devices",
+            "symmetric memory needs a different device number in each rank, but all ranks use device 0",
+            |via| {
+                via.srun_with("--gpu-bind=none", "by-rank,torch")
+                    + "  # with a GPU for each task; the program must select device LOCAL_RANK"
+            },
+        ),
+        // AMReX
+        symptom(
+            "Multiple GPUs are visible to each MPI rank",
+            "each rank sees several GPUs, so two ranks may choose the same one",
+            |via| via.srun("per-task"),
+        ),
         // CUDA and HIP, Lightning, DeepSpeed, Ray
         symptom("invalid device ordinal", TOO_FEW, BY_RANK),
         symptom("CUDA_ERROR_INVALID_DEVICE:", TOO_FEW, BY_RANK),
@@ -104,6 +126,7 @@ pub const CHECK: Check = Check {
         symptom("Invalid CUDA device index", TOO_FEW, FROM_ZERO),
         // CUDA, PyTorch, Lightning, JAX, DeepSpeed
         symptom("no CUDA-capable device is detected", NONE, ASK_FOR_ONE),
+        symptom("no ROCm-capable device is detected", NONE, ASK_FOR_ONE),
         symptom("No CUDA GPUs are available", NONE, ASK_FOR_ONE),
         symptom("No HIP GPUs are available", NONE, ASK_FOR_ONE),
         symptom("No supported gpu backend found", NONE, ASK_FOR_ONE),
@@ -122,10 +145,10 @@ fn place(via: Interface, unbound: &str) -> String {
     )
 }
 
-fn run(job: &Job) -> Vec<Finding> {
-    let process = &job.process;
-    let count = job.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
-    let here = match &job.here {
+fn run(step: &OwnStep) -> Vec<Finding> {
+    let process = &step.process;
+    let count = step.number("SLURM_GPUS_ON_NODE").unwrap_or(0);
+    let here = match &step.here {
         Ok(here) if here.node.gpus.is_empty() && count == 0 => return Vec::new(),
         Ok(here) => here,
         Err(error) => return vec![Finding::cannot_tell(NAME, error, "gpu-remap check")],
@@ -160,8 +183,8 @@ fn run(job: &Job) -> Vec<Finding> {
         }
     }
     if !inventory.is_distributed {
-        findings.extend(among_peers(job, here, &inventory, count));
-        findings.extend(conflict(job, here));
+        findings.extend(among_peers(step, here, &inventory, count));
+        findings.extend(conflict(step, here));
     }
     if process.lacks_plugin() {
         findings.push(Finding::new(
@@ -174,8 +197,13 @@ fn run(job: &Job) -> Vec<Finding> {
 }
 
 /// Whether the node's tasks, which have `count` GPUs, can each find one and reach the others'.
-fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) -> Option<Finding> {
-    let process = &job.process;
+fn among_peers(
+    step: &OwnStep,
+    here: &NodeView,
+    inventory: &Inventory,
+    count: usize,
+) -> Option<Finding> {
+    let process = &step.process;
     let visible = inventory
         .rows
         .iter()
@@ -183,7 +211,7 @@ fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) 
         .count();
     let tasks = process.local_size();
     let open = here.open_count();
-    let binding = Binding::of_task(&job.env);
+    let binding = Binding::of_task(&step.env);
     let is_told_which = |record: &Record| {
         record.request.mode() == Mode::PerTask || record.request.local_rank || record.request.torch
     };
@@ -206,14 +234,21 @@ fn among_peers(job: &Job, here: &NodeView, inventory: &Inventory, count: usize) 
     } else {
         "--gpu-bind=none"
     };
-    let remedy = Advice::new(|via| place(via, unbound));
+    let remedy = Advice::new(|via| match tasks > count {
+        true => format!(
+            "{}; if the tasks do not use NCCL, they can share GPUs with: {}",
+            one_gpu_for_each(tasks, count),
+            place(via, unbound)
+        ),
+        false => place(via, unbound),
+    });
     Some(Finding::new(NAME, evidence, remedy))
 }
 
 /// Slurm sets every vendor's variable to one value. A script that changes another vendor's selects nothing.
-fn conflict(job: &Job, here: &NodeView) -> Option<Finding> {
+fn conflict(step: &OwnStep, here: &NodeView) -> Option<Finding> {
     let vendor = here.vendor()?;
-    let own = job.env.get(vendor.selector().name());
+    let own = step.env.get(vendor.selector().name());
     let is_foreign = |other: Vendor| {
         here.node.gpus.iter().all(|gpu| gpu.vendor != other)
             && (vendor, other) != (Vendor::Amd, Vendor::Nvidia)
@@ -222,14 +257,14 @@ fn conflict(job: &Job, here: &NodeView) -> Option<Finding> {
         .iter()
         .filter(|selector| selector.vendor().is_some_and(is_foreign))
         .map(|selector| selector.name());
-    if job.process.slurm.is_some()
-        && job.process.record.is_none()
-        && !job.process.changed_selectors(here).is_empty()
+    if step.process.slurm.is_some()
+        && step.process.record.is_none()
+        && !step.process.changed_selectors(here).is_empty()
     {
         return None;
     }
     let differing: Vec<&str> = foreign
-        .filter(|name| own.is_some() && job.env.get(name).is_some_and(|value| Some(value) != own))
+        .filter(|name| own.is_some() && step.env.get(name).is_some_and(|value| Some(value) != own))
         .collect();
     let evidence = format!(
         "{} and {} name different GPUs on this {vendor} node",

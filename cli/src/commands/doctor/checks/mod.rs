@@ -1,7 +1,10 @@
-//! The checks. To add one, write a file with a `CHECK` and add its name to the list.
+//! The checks. `launch` and `gpu_use` judge [`Facts`] from any source. The others need doctor's own step, and each has
+//! a `CHECK` in the list below.
 
 mod fabric_provider;
+mod gpu_use;
 mod gpu_visibility;
+mod launch;
 mod mpi_launch;
 mod mpi_malloc;
 mod mps;
@@ -9,9 +12,12 @@ mod nic;
 mod processes;
 mod sharp_daemon;
 
+pub use gpu_use::slow_variables;
 use gres_mapper::Interface;
+pub use processes::{is_distributed_torch, shared_facts};
 
-use super::job::Job;
+use super::facts::Facts;
+use super::own_step::OwnStep;
 use crate::output::finding::Finding;
 
 pub const ALL: &[Check] = &[
@@ -25,11 +31,18 @@ pub const ALL: &[Check] = &[
     fabric_provider::CHECK,
 ];
 
+/// The faults of a step, whether it is doctor's own, a running one, or one in a script.
+pub fn faults(step: &Facts) -> Vec<Finding> {
+    let mut findings = launch::check(step);
+    findings.extend(gpu_use::check(step, !findings.is_empty()));
+    findings
+}
+
 pub struct Check {
     /// Scripts rely on it, so it never changes.
     pub name: &'static str,
     /// Finds nothing where the check does not apply.
-    pub run: fn(&Job) -> Vec<Finding>,
+    pub run: fn(&OwnStep) -> Vec<Finding>,
     /// What the fault prints into a job's output, the most telling first.
     pub symptoms: &'static [Symptom],
 }

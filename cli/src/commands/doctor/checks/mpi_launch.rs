@@ -1,14 +1,14 @@
 //! Whether the step offers the process manager interface (PMI) that the MPI library speaks.
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, OwnStep, Symptom};
 
 const NAME: &str = "mpi-launch";
 const ASK: &str = "srun gpu-remap doctor -- PROGRAM  # names the right --mpi=";
 
 pub const CHECK: Check = Check {
     name: NAME,
-    run: |job| {
-        examine(job)
+    run: |step| {
+        examine(step)
             .unwrap_or_else(|cause| {
                 Some(Finding::cannot_tell(
                     NAME,
@@ -33,29 +33,29 @@ pub const CHECK: Check = Check {
     ],
 };
 
-fn examine(job: &Job) -> Result<Option<Finding>, String> {
+fn examine(step: &OwnStep) -> Result<Option<Finding>, String> {
     // Under mpirun, the launcher brings its own.
-    let Some(task) = job
+    let Some(task) = step
         .process
         .slurm
         .as_ref()
-        .filter(|task| !task.is_job && job.process.worker.is_none())
+        .filter(|task| !task.is_job && step.process.worker.is_none())
     else {
         return Ok(None);
     };
-    let Some(mpi) = job.mpi() else {
+    let Some(mpi) = step.mpi() else {
         return Ok(None);
     };
-    let is_alone = job.number("SLURM_STEP_NUM_TASKS").unwrap_or(task.tasks) == 1;
-    let offered = match job.variable("SLURM_MPI_TYPE") {
-        _ if job.variable("PMIX_RANK").is_some() => "pmix",
+    let is_alone = step.number("SLURM_STEP_NUM_TASKS").unwrap_or(task.tasks) == 1;
+    let offered = match step.variable("SLURM_MPI_TYPE") {
+        _ if step.variable("PMIX_RANK").is_some() => "pmix",
         Some(named) if named.starts_with("cray") => return Ok(None),
-        _ if job.variable("PMI_FD").is_some() => "pmi2",
+        _ if step.variable("PMI_FD").is_some() => "pmi2",
         _ => "none",
     };
-    let libraries = job.libraries();
+    let libraries = step.libraries();
     let has = |name: &str| libraries.find(name).is_some();
-    let named = match job.variable("I_MPI_PMI_LIBRARY") {
+    let named = match step.variable("I_MPI_PMI_LIBRARY") {
         Some(path)
             if mpi
                 .words("I_MPI_PMI_LIBRARY")

@@ -1,14 +1,14 @@
 //! Whether an MPI library that replaces `malloc` is loaded early enough to do so.
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, OwnStep, Symptom};
 use crate::output::quoted;
 
 const NAME: &str = "mpi-malloc";
 
 pub const CHECK: Check = Check {
     name: NAME,
-    run: |job| {
-        examine(job)
+    run: |step| {
+        examine(step)
             .unwrap_or_else(|cause| Some(Finding::cannot_tell(NAME, cause, "reinstall it")))
             .into_iter()
             .collect()
@@ -20,8 +20,8 @@ pub const CHECK: Check = Check {
     }],
 };
 
-fn examine(job: &Job) -> Result<Option<Finding>, String> {
-    let Some((program, mpi)) = job.program.as_ref().zip(job.mpi()) else {
+fn examine(step: &OwnStep) -> Result<Option<Finding>, String> {
+    let Some((program, mpi)) = step.program.as_ref().zip(step.mpi()) else {
         return Ok(None);
     };
     if !mpi.defines("malloc")? {
@@ -41,7 +41,7 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
             let path = directory.join(mpi.path.file_name().unwrap_or_default());
             let preload = [path.to_string_lossy().as_ref()]
                 .into_iter()
-                .chain(job.variable("LD_PRELOAD"))
+                .chain(step.variable("LD_PRELOAD"))
                 .collect::<Vec<_>>()
                 .join(":");
             let evidence = format!(

@@ -3,7 +3,7 @@
 use gres_mapper::Port;
 use gres_mapper::text::printable;
 
-use super::{Check, Finding, Job, Remedy, Symptom, symptom};
+use super::{Check, Finding, OwnStep, Remedy, Symptom, symptom};
 use crate::output::{listed, quoted};
 
 const NAME: &str = "network-card";
@@ -35,8 +35,8 @@ pub const CHECK: Check = Check {
     ],
 };
 
-fn run(job: &Job) -> Vec<Finding> {
-    let all_ports = job.probe.ports();
+fn run(step: &OwnStep) -> Vec<Finding> {
+    let all_ports = step.probe.ports();
     let mut findings = Vec::new();
     let interfaces: Vec<_> = nix::ifaddrs::getifaddrs().into_iter().flatten().collect();
     for (variable, separator) in [
@@ -49,7 +49,7 @@ fn run(job: &Job) -> Vec<Finding> {
         let mut ports = all_ports.clone();
         ports.retain(|port| port.slingshot == (variable == "FI_CXI_DEVICE_NAME"));
         // A list that begins with ^ names the NICs to leave out.
-        let Some(list) = job
+        let Some(list) = step
             .variable(variable)
             .filter(|list| *list != "all" && !list.starts_with('^'))
         else {
@@ -87,7 +87,7 @@ fn run(job: &Job) -> Vec<Finding> {
                 findings.push(Finding::new(NAME, evidence, replacement(variable, &ports)));
             } else if variable == "MV2_IBA_HCA" {
                 let has_address = |card: &str| {
-                    let own = job.probe.interfaces(card);
+                    let own = step.probe.interfaces(card);
                     let mut addressed = interfaces
                         .iter()
                         .filter(|one| one.address.is_some_and(|at| at.as_sockaddr_in().is_some()));
@@ -97,7 +97,7 @@ fn run(job: &Job) -> Vec<Finding> {
                     .iter()
                     .find(|port| port.active && has_address(&port.card));
                 if !has_address(card) {
-                    findings.extend(needs_address(job, card, other));
+                    findings.extend(needs_address(step, card, other));
                 }
             }
         }
@@ -116,20 +116,20 @@ fn replacement(variable: &str, ports: &[Port]) -> String {
     format!("unset {variable}{}", hint.unwrap_or_default())
 }
 
-fn needs_address(job: &Job, card: &str, addressed: Option<&Port>) -> Option<Finding> {
-    let is_off = |name: &str| job.number(name) == Some(0);
-    let enough_nodes = job.nodes()
-        >= job
+fn needs_address(step: &OwnStep, card: &str, addressed: Option<&Port>) -> Option<Finding> {
+    let is_off = |name: &str| step.number(name) == Some(0);
+    let enough_nodes = step.nodes()
+        >= step
             .number("MV2_MCAST_NUM_NODES_THRESHOLD")
             .unwrap_or(MULTICAST_NODES);
-    let (reason, remedy) = if job.number("MV2_USE_RDMA_CM") == Some(1) {
+    let (reason, remedy) = if step.number("MV2_USE_RDMA_CM") == Some(1) {
         (
             "with MV2_USE_RDMA_CM=1".to_owned(),
             format!("{NO_MULTICAST} MV2_USE_RDMA_CM=0"),
         )
     } else if enough_nodes && !is_off("MV2_USE_MCAST") && !is_off("MV2_USE_RDMA_CM_MCAST") {
         (
-            format!("for multicast on {} nodes", job.nodes()),
+            format!("for multicast on {} nodes", step.nodes()),
             NO_MULTICAST.to_owned(),
         )
     } else {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{Check, Finding, Job, Symptom};
+use super::{Check, Finding, OwnStep, Symptom};
 use crate::elf::{Elf, beginning};
 use crate::output::quoted;
 
@@ -18,7 +18,7 @@ const LIBRARIES: [&str; 2] = ["libsharp.so", "libsharp_coll.so"];
 
 pub const CHECK: Check = Check {
     name: NAME,
-    run: |job| {
+    run: |step| {
         let unknown = |cause| {
             Some(Finding::cannot_tell(
                 NAME,
@@ -26,7 +26,7 @@ pub const CHECK: Check = Check {
                 format!("export HPCX_SHARP_DIR={SYSTEM_SHARP}  # or where SHARP is"),
             ))
         };
-        examine(job).unwrap_or_else(unknown).into_iter().collect()
+        examine(step).unwrap_or_else(unknown).into_iter().collect()
     },
     symptoms: &[Symptom {
         text: "Cannot connect to SHArPD",
@@ -38,14 +38,14 @@ pub const CHECK: Check = Check {
     }],
 };
 
-fn examine(job: &Job) -> Result<Option<Finding>, String> {
+fn examine(step: &OwnStep) -> Result<Option<Finding>, String> {
     let Some(request) = REQUESTS
         .iter()
-        .find(|name| job.number(name).is_some_and(|level| level > 0))
+        .find(|name| step.number(name).is_some_and(|level| level > 0))
     else {
         return Ok(None);
     };
-    let libraries = job.libraries();
+    let libraries = step.libraries();
     let mut sharp: Vec<Elf> = LIBRARIES
         .iter()
         .filter_map(|name| libraries.find(name).cloned())
@@ -56,12 +56,12 @@ fn examine(job: &Job) -> Result<Option<Finding>, String> {
         &[]
     };
     for name in unlinked {
-        let name = job
+        let name = step
             .variable("HPCX_SHARP_DIR")
             .map_or((*name).to_owned(), |directory| {
                 format!("{directory}/lib/{name}")
             });
-        let loaded = job.loader.open(&libraries, &name);
+        let loaded = step.loader.open(&libraries, &name);
         sharp.extend(loaded.objects.get(libraries.objects.len()).cloned());
         loaded.faults.into_iter().next().map_or(Ok(()), Err)?;
     }

@@ -1,4 +1,4 @@
-//! What the checks look at: the task's environment, and the program's libraries.
+//! The step that doctor itself runs in: the task's environment, its node and the program's libraries.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -22,7 +22,7 @@ const MPI_LIBRARIES: [&str; 5] = [
     "libmpi_ibm.so",
 ];
 
-pub struct Job {
+pub struct OwnStep {
     pub probe: Probe,
     pub process: Process,
     /// The process's environment, with any variables that `env` sets in front of the program.
@@ -45,7 +45,7 @@ pub struct Program {
     pub in_the_end: Closure,
 }
 
-impl Job {
+impl OwnStep {
     pub fn new(command: &[OsString], probe: &Probe) -> Result<Self, Failure> {
         let mut process = crate::process::current();
         let words: Vec<String> = command
@@ -66,7 +66,7 @@ impl Job {
         let script = files
             .filter_map(|file| beginning(Path::new(file), 1 << 20).ok())
             .next();
-        let mut job = Self {
+        let mut step = Self {
             here,
             command: words,
             script: String::from_utf8_lossy(&script.unwrap_or_default()).into_owned(),
@@ -78,9 +78,9 @@ impl Job {
             doubts: Vec::new(),
         };
         if let Some((path, arguments)) = found {
-            job.load(&path, &arguments);
+            step.load(&path, &arguments);
         }
-        Ok(job)
+        Ok(step)
     }
 
     fn load(&mut self, path: &Path, arguments: &[String]) {

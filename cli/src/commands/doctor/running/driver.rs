@@ -1,0 +1,61 @@
+//! Asks the GPU driver which processes use each GPU. This opens no context on a GPU.
+
+use gres_mapper::{Gpu, Vendor};
+use node_probe::Probe;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::error::NvmlError;
+
+/// One GPU, as its driver reports it.
+pub struct GpuUse<'a> {
+    pub gpu: &'a Gpu,
+    /// Those of the job's processes that use it.
+    pub pids: Vec<u32>,
+    /// In percent.
+    pub utilization: Option<u32>,
+}
+
+/// For the `gpus` of one vendor, and the job's processes `pids`. The error says why the driver gave no answer.
+pub fn ask<'a>(probe: &Probe, gpus: &[&'a Gpu], pids: &[u32]) -> Result<Vec<GpuUse<'a>>, String> {
+    if gpus.first().is_some_and(|gpu| gpu.vendor == Vendor::Nvidia) {
+        let all = crate::nvml::load()
+            .and_then(|nvml| gpus.iter().map(|gpu| from_nvml(&nvml, gpu, pids)).collect());
+        return all.map_err(|error| match error {
+            NvmlError::LibloadingError(_) => "NVML is not installed".to_owned(),
+            error => format!("NVML fails ({error})"),
+        });
+    }
+    let from_kernel = |gpu: &&'a Gpu| {
+        let answers: Vec<(u32, bool)> = pids
+            .iter()
+            .filter_map(|pid| Some((*pid, probe.uses_gpu(*pid, gpu)?)))
+            .collect();
+        let users = answers
+            .iter()
+            .filter(|(_, uses)| *uses)
+            .map(|(pid, _)| *pid);
+        (!answers.is_empty() || pids.is_empty()).then(|| GpuUse {
+            gpu,
+            pids: users.collect(),
+            utilization: probe.busy_percent(gpu),
+        })
+    };
+    gpus.iter()
+        .map(from_kernel)
+        .collect::<Option<_>>()
+        .ok_or("the kernel does not list a GPU's processes".to_owned())
+}
+
+fn from_nvml<'a>(nvml: &Nvml, gpu: &'a Gpu, pids: &[u32]) -> Result<GpuUse<'a>, NvmlError> {
+    let device = nvml.device_by_pci_bus_id(gpu.pci.to_string())?;
+    let mut users = device.running_compute_processes()?;
+    users.extend(device.running_graphics_processes().unwrap_or_default());
+    Ok(GpuUse {
+        gpu,
+        pids: pids
+            .iter()
+            .copied()
+            .filter(|pid| users.iter().any(|user| user.pid == *pid))
+            .collect(),
+        utilization: device.utilization_rates().ok().map(|rates| rates.gpu),
+    })
+}
