@@ -148,3 +148,38 @@ def test_doctor_finds_libraries_as_the_systems_loader_does_and_runs_none(lab):
         assert findings(cluster, "", "--gpus=1", "/opt/program") == []
     assert not findings(cluster, "", "--gpus=1", "/opt/audited")[0]["certain"]
     cluster.run("! test -L ran && /opt/program && test -L ran")
+
+
+@any_release
+def test_doctor_counts_workers_and_ranks_against_the_gpus_and_the_nodes(lab):
+    cluster = lab(nodes=2)
+    cluster.write("/usr/bin/torchrun", "#!/bin/sh")
+    for step, flags, evidence in [
+        ("-N1 -n1 --gres=gpu:2", "--standalone --nproc_per_node=4", "4 workers on 2 GPUs"),
+        ("-N1 -n1 --gres=gpu:4", "--standalone", "1 worker on 4 GPUs"),
+    ]:
+        (finding,) = findings(cluster, "", step, f"torchrun {flags} train.py")
+        assert evidence in finding["evidence"]
+        followed = re.search(r"--nproc-per-node=\d+", finding["remedy"])[0]
+        assert findings(cluster, "", step, f"torchrun --standalone {followed} train.py") == []
+    found = findings(cluster, "", "-N2 --gpus-per-node=2", "torchrun --nproc-per-node=2 train.py")
+    assert found and all("separate model" in finding["evidence"] for finding in found)
+    assert findings(cluster, "", "-N2 --gpus-per-node=2", "torchrun --nnodes=2 --nproc-per-node=2 train.py") == []
+
+    (finding,) = findings(cluster, "", "-N1 -n4 --gres=gpu:2 --gpu-remap=by-rank,torch", "true")
+    more_gpus, fewer_tasks = re.findall(r"--\S+=\d", finding["remedy"])
+    for flags in (f"-n4 {more_gpus}", f"--gres=gpu:2 {fewer_tasks}"):
+        seen = cluster.uses(cluster.srun(f"-N1 {flags} --gpu-remap=by-rank,torch"))
+        assert len({own[rank] for rank, own in enumerate(seen)}) == len(seen)
+
+
+@any_release
+def test_show_names_its_assumption_and_no_advice_is_false(lab):
+    cluster = lab(constrain="no")
+    out = " ".join(cluster.run("srun -n4 --gpus=4 gpu-remap show").out.split())
+    assert "nothing has placed these tasks" in out and "Device 0 is GPU 0 in every task" in out
+    assert "assumes" not in cluster.run("srun -n4 --gpus=4 --gpu-remap=per-task gpu-remap show").out
+    out = cluster.run("salloc -Q -n4 --gpus=4 gpu-remap show", check=False).out
+    assert "asked for no GPU" not in out and "start it with srun" in out
+    (finding,) = findings(cluster, "", "--gpus=2 --gpu-remap env -u CUDA_VISIBLE_DEVICES", "true")
+    assert finding["remedy"] == "do not unset CUDA_VISIBLE_DEVICES in the job's scripts or modules"

@@ -112,7 +112,9 @@ def test_the_other_causes_in_a_step_of_srun(cluster):
 @any_release
 def test_the_workers_of_torchrun_and_of_a_loop(cluster):
     launch = "torchrun --standalone --nproc-per-node=4"
-    remedy = fault(cluster, "--ntasks-per-node=2 --gpus=4", f"srun {launch} {BY_RANK}", 8, "8 workers on 4 GPUs")
+    remedy = fault(
+        cluster, "--ntasks-per-node=2 --gpus=4", f"srun --cpu-bind=none {launch} {BY_RANK}", 8, "8 workers on 4 GPUs"
+    )
     assert_cured(cluster, re.search("give the job (.*?),", remedy)[1], f"srun {launch} {BY_RANK}")
     remedy = fault(cluster, "--gpus=4", f"torchrun --standalone {BY_RANK}", 1, "1 worker on 4 GPUs")
     assert_cured(cluster, "--gpus=4", f"torchrun --standalone {remedy.split()[-1]} {BY_RANK}")
@@ -195,7 +197,7 @@ def test_a_job_that_cannot_be_inspected_and_a_node_that_does_not_answer(lab):
         slurmd = cluster.run("cat /run/slurm/n2.pid").out.strip()
         cluster.run(f"kill -STOP {slurmd}", root=True)
         answer = doctor(cluster, job)
-        cluster.run(f"sleep ${{PAUSE:-12}}; kill -CONT {slurmd}; sleep 3", root=True)
+        cluster.run(f"sleep 12; kill -CONT {slurmd}; sleep 3", root=True)
         assert [node["node"] for node in answer["nodes"]] == ["n1"] and answer["findings"][0]["nodes"] == ["n2"]
         assert "DerivedExitCode=0:0" in cluster.run(f"scontrol -d show job {job}").out
         assert doctor(cluster, job)["findings"] == []

@@ -7,6 +7,7 @@ import pytest
 from cluster import listed
 from judge import parse_reports
 from products import PROJECT
+from runtimes import uses
 
 # The #SBATCH lines, with the GPUs that the job gets on each node.
 JOBS = [
@@ -18,10 +19,13 @@ JOBS = [
     ("-N1 --gpus=4 --ntasks-per-gpu=2", [1, 2, 3, 7]),
     ("-N2 --ntasks-per-node=2 --gpus-per-node=4", [1, 2, 3, 7]),
     ("-N2 --ntasks-per-node=3 --gpus-per-task=1", [1, 2, 7]),
-    ("-N2 -n4 --gres=gpu:2 --gpu-bind=map_gpu:1,0", [1, 7]),
+    ("-N2 --tasks-per-node=2 --gres=gpu:2 --gpu-bind=map_gpu:1,0", [1, 7]),
     ("-N2 --gpus-per-node=2", [1, 7]),
     ("-N2 -n4 --gpus=4", [1, 7]),
-    ("-N1 --exclusive --ntasks-per-node=4", list(range(8))),
+    ("-N1 --exclusive --gres=gpu:8 --ntasks-per-node=4", list(range(8))),
+    ("-N1 --exclusive --gres=gpu:4 --ntasks-per-node=4", list(range(8))),
+    ("-N1 --exclusive --gpus=4 --ntasks-per-node=4", list(range(8))),
+    ("-N1 --exclusive --gpus-per-task=1 --ntasks-per-node=4", list(range(8))),
 ]
 STEPS = [
     "srun",
@@ -49,6 +53,11 @@ def run_script(cluster):
     return cluster.run(
         f"id=$(sbatch --parsable -o job.out -e job.err job.sh) || exit; {wait}; cat job.out; cat job.err >&2"
     )
+
+
+def shape(tasks, with_numbers):
+    used = sorted(gpu for task in tasks for gpu in task)
+    return list(map(len, tasks)), used if with_numbers else len(set(used))
 
 
 def findings(cluster):
@@ -79,17 +88,13 @@ def test_explain_predicts_each_srun_of_a_script(lab, header, gpus):
         if "unknown" in step or not reports:
             continue
         first = [report for report in reports if report["SLURMD_NODENAME"] == reports[0]["SLURMD_NODENAME"]]
-        real = cluster.uses(type("Step", (), {"reports": first}))
+        real = [uses(cluster.node, report) for report in first]
         side = "remapped" if "remap" in header + text.lower() or "FLAGS" in text else "slurm"
         tasks = [task[side]["gpus"] for task in step["tasks"]]
         # Which GPU is nearest depends on the CPUs that Slurm picks, and a step with part of the job's GPUs may get any.
         is_whole = len(step["step_gpus"]) == len(gpus)
-        shape = lambda tasks, is_whole=is_whole: (
-            list(map(len, tasks)),
-            sorted(sum(tasks, [])) if is_whole else len(set(sum(tasks, []))),
-        )
         predicted += 1
-        if shape(tasks) != shape(real):
+        if shape(tasks, is_whole) != shape(real, is_whole):
             wrong.append(f"{text}: predicted {tasks}, but {real}")
     assert not wrong and predicted >= 7, "\n".join(wrong)
 
@@ -124,8 +129,8 @@ def test_each_remedy_for_a_script_gives_every_task_a_gpu_of_its_own(scattered):
         assert finding["line"] == line
         write_script(cluster, header, with_flags(body, finding["remedy"]))
         assert findings(cluster) == []
-        uses = cluster.uses(run_script(cluster))
-        assert sorted(own[rank % len(own)] for rank, own in enumerate(uses)) == [1, 2, 3, 7], body
+        seen = cluster.uses(run_script(cluster))
+        assert sorted(own[rank % len(own)] for rank, own in enumerate(seen)) == [1, 2, 3, 7], body
 
 
 @pytest.mark.any_release

@@ -42,6 +42,8 @@ pub struct PredictedJob {
     pub tasks: Option<usize>,
     /// False for a job with whole nodes, which gets however many GPUs those have.
     pub knows_gpu_count: bool,
+    /// Whether the scheduler may spread the job over its nodes in another way than `size` assumes.
+    pub may_be_uneven: bool,
     pub allocation: GresSet,
     /// Every command of the batch script.
     pub commands: Vec<Command>,
@@ -135,6 +137,7 @@ impl Script {
             .collect();
         Ok(PredictedJob {
             knows_gpu_count: !self.job.is_exclusive(),
+            may_be_uneven: self.job.may_be_uneven(),
             tasks: self.job.tasks(&size),
             size,
             allocation,

@@ -39,6 +39,14 @@ impl JobFlags {
         self.flags.exclusive.as_deref() == Some("")
     }
 
+    /// Whether the scheduler is free to give the job's nodes different numbers of tasks or GPUs.
+    pub fn may_be_uneven(&self) -> bool {
+        let flags = &self.flags;
+        let has_total = (flags.ntasks.is_some() && flags.ntasks_per_node.is_none())
+            || (flags.gpus.is_some() && flags.gpus_on_node().is_none());
+        has_total && size(flags.nodes) != Some(1)
+    }
+
     /// The job's size, on nodes with `node_gpus` GPUs each.
     pub fn size(&self, node_gpus: usize) -> Result<Size, Error> {
         let mut flags = self.flags.clone();
@@ -97,6 +105,13 @@ impl JobFlags {
     pub fn for_step(&self, own: &Flags, job: &Size) -> Result<Flags, Error> {
         let count = |number: usize| NonZeroU16::new(number as u16);
         let (of_job, mut step) = (&self.flags, own.clone());
+        if !own.asks_for_gpus() && !of_job.asks_for_gpus() {
+            let cause = "the step gets no GPU, because --exclusive alone gives GPUs only to the batch script";
+            return Err(Error::invalid(
+                cause,
+                "add a flag such as --gpus-per-node=4",
+            ));
+        }
         step.gpu_remap = own.gpu_remap.or(of_job.gpu_remap);
         step.cpus_per_task = own.cpus_per_task.or(of_job.cpus_per_task);
         step.threads_per_core = own.threads_per_core.or(of_job.threads_per_core);
@@ -133,6 +148,10 @@ impl JobFlags {
                 .or(size(per_node).map(|each| each * job.nodes))
                 .and_then(count),
         };
+        if step.ntasks_per_gpu.is_some() && own.ntasks_per_gpu.is_none() {
+            // The job's --ntasks-per-gpu overrides even the step's -n.
+            step.ntasks = None;
+        }
         step.ntasks_per_node = None;
         let nodes =
             size(own.nodes).unwrap_or(job.nodes.min(size(step.ntasks).unwrap_or(job.nodes)));

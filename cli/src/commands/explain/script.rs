@@ -15,6 +15,10 @@ pub fn explain(script: &Script, cluster: &Cluster, as_json: bool) -> Verdict {
     if cluster.allocation.is_none() && job.allocation.len() < cluster.node.gres.len() {
         notes.push(format!("This assumes that the job gets GPUs {} of a shared node. --allocation names other GPUs.", job.allocation));
     }
+    if job.may_be_uneven {
+        let nodes = counted(job.size.nodes, "node");
+        notes.push(format!("This assumes that the job is spread evenly over {nodes}. Slurm promises that only with -N, --ntasks-per-node and --gpus-per-node."));
+    }
     notes.extend(job.syntax_error().map(|line| {
         format!("Line {line} is not valid shell syntax, so the script was read only up to there.")
     }));
