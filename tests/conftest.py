@@ -2,11 +2,13 @@
 
 import os
 import shutil
+import subprocess
 from collections import Counter
 
 import pytest
 from cluster import Cluster
 from products import Build
+from roots import CACHE
 
 
 def pytest_addoption(parser):
@@ -76,3 +78,14 @@ def subsets(request):
         return [[i for i in range(count) if mask >> i & 1] for mask in range((1 << count) - 1, 0, -every)]
 
     return of
+
+
+@pytest.fixture
+def apptainer(as_root):
+    """Debian has no package, so it comes from conda-forge."""
+    prefix = CACHE / "apptainer"
+    if not (prefix / "bin/apptainer").exists():
+        if not shutil.which("micromamba"):
+            pytest.skip("Apptainer is installed with micromamba, which is not on PATH")
+        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "apptainer"], check=True)
+    return prefix

@@ -1,27 +1,12 @@
 """A container gets what the plain variables say when it starts. Apptainer is real; pyxis is played by a stand-in."""
 
-import shutil
-import subprocess
-
 import pytest
 from cluster import ENV_FILE, REPORTED, after_plugin
 from products import PROJECT
-from roots import CACHE
 
 HELD = [1, 2, 3, 7]
 WAYS = ["--gpu-remap={}", "/usr/local/bin/gpu-remap exec --remap {} --"]
 INSTALLED = "/usr/local/share/gpu-remap/apptainer.env"
-
-
-@pytest.fixture
-def apptainer(as_root):
-    """Debian has no package, so it comes from conda-forge."""
-    prefix = CACHE / "apptainer"
-    if not (prefix / "bin/apptainer").exists():
-        if not shutil.which("micromamba"):
-            pytest.skip("Apptainer is installed with micromamba, which is not on PATH")
-        subprocess.run(["micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", "apptainer"], check=True)
-    return prefix
 
 
 @pytest.fixture

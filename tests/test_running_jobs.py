@@ -27,7 +27,7 @@ def start(lab, free=(1, 2, 3, 7), **options):
 
 
 @contextmanager
-def running(cluster, flags, script, contexts):
+def running(cluster, flags, script, contexts, can_end=True):
     """A job, once so many of its processes have a context or have failed to get one."""
     cluster.write("/tmp/job", f"#!/bin/bash\n{script}")
     job = cluster.run(f"rm -f job.out; sbatch --parsable --open-mode=append -o job.out {flags} job").out.strip()
@@ -35,7 +35,10 @@ def running(cluster, flags, script, contexts):
         f"for i in $(seq 400); do [[ $(grep -sc 'mps=\\|error=\\|ready' job.out) -ge {contexts} ]] && exit; sleep 0.05; done; cat job.out >&2; exit 1"
     )
     yield job
-    cluster.run(f"scancel -s KILL -f {job}; scancel {job}; while [[ -n $(squeue -h -j {job}) ]]; do sleep 0.05; done")
+    if can_end:
+        cluster.run(
+            f"scancel -s KILL -f {job}; scancel {job}; while [[ -n $(squeue -h -j {job}) ]]; do sleep 0.05; done"
+        )
 
 
 def doctor(cluster, job, **how):
@@ -113,13 +116,19 @@ def test_the_other_causes_in_a_step_of_srun(cluster):
 def test_the_workers_of_torchrun_and_of_a_loop(cluster):
     launch = "torchrun --standalone --nproc-per-node=4"
     remedy = fault(
-        cluster, "--ntasks-per-node=2 --gpus=4", f"srun --cpu-bind=none {launch} {BY_RANK}", 8, "8 workers on 4 GPUs"
+        cluster,
+        "--ntasks-per-node=2 -c4 --gpus=4",
+        f"srun --cpu-bind=none {launch} {BY_RANK}",
+        8,
+        "8 workers on 4 GPUs",
     )
-    assert_cured(cluster, re.search("give the job (.*?),", remedy)[1], f"srun {launch} {BY_RANK}")
-    remedy = fault(cluster, "--gpus=4", f"torchrun --standalone {BY_RANK}", 1, "1 worker on 4 GPUs")
-    assert_cured(cluster, "--gpus=4", f"torchrun --standalone {remedy.split()[-1]} {BY_RANK}")
-    remedy = fault(cluster, "--gpus=4", f"{launch} {HOLD}", 4, "4 processes use GPU 1")
-    assert_cured(cluster, "--gpus=4", remedy.replace("torchrun ...", launch).replace("python PROGRAM", BY_RANK))
+    assert_cured(
+        cluster, re.search("give the job (.*?),", remedy)[1] + " -c4", f"srun --cpu-bind=none {launch} {BY_RANK}"
+    )
+    remedy = fault(cluster, "--gpus=4 -c4", f"torchrun --standalone {BY_RANK}", 1, "1 worker on 4 GPUs")
+    assert_cured(cluster, "--gpus=4 -c4", f"torchrun --standalone {remedy.split()[-1]} {BY_RANK}")
+    remedy = fault(cluster, "--gpus=4 -c4", f"{launch} {HOLD}", 4, "4 processes use GPU 1")
+    assert_cured(cluster, "--gpus=4 -c4", remedy.replace("torchrun ...", launch).replace("python PROGRAM", BY_RANK))
     loop = "for run in 1 2 3 4; do {}\ndone; wait"
     remedy = fault(cluster, "-n4 --gpus=4 --mem-per-cpu=10", loop.format(f"{HOLD} &"), 4, "4 processes use GPU 1")
     assert_cured(cluster, "-n4 --gpus=4 --mem-per-cpu=10", loop.format(remedy.replace("PROGRAM", HOLD)))
@@ -193,7 +202,7 @@ def test_a_job_that_cannot_be_inspected_and_a_node_that_does_not_answer(lab):
     ]:
         result = cluster.run(f"gpu-remap doctor --job {job}", check=False)
         assert result.code == 2 and cause in result.err
-    with running(cluster, "-N2 --gpus-per-node=1", f"srun {HOLD}", 2) as job:
+    with running(cluster, "-N2 --gpus-per-node=1", f"srun {HOLD}", 2, can_end=False) as job:
         slurmd = cluster.run("cat /run/slurm/n2.pid").out.strip()
         cluster.run(f"kill -STOP {slurmd}", root=True)
         answer = doctor(cluster, job)
@@ -201,6 +210,10 @@ def test_a_job_that_cannot_be_inspected_and_a_node_that_does_not_answer(lab):
         assert [node["node"] for node in answer["nodes"]] == ["n1"] and answer["findings"][0]["nodes"] == ["n2"]
         assert "DerivedExitCode=0:0" in cluster.run(f"scontrol -d show job {job}").out
         assert doctor(cluster, job)["findings"] == []
+        cluster.run(f"kill -KILL {slurmd}; sleep 0.5", root=True)
+        answer = doctor(cluster, job)
+        assert [node["node"] for node in answer["nodes"]] == ["n1"] and "is down" in answer["findings"][0]["evidence"]
+        assert "DerivedExitCode=0:0" in cluster.run(f"scontrol -d show job {job}").out
 
 
 @any_release
@@ -231,3 +244,21 @@ def test_on_amd_it_reads_the_queues_of_each_process(lab):
         answer = doctor(cluster, job)
     assert gpus(answer) == [2, 2] and [gpu["utilization"] for gpu in answer["nodes"][0]["gpus"]] == [None, 77]
     assert "2 processes use GPU 2" in answer["findings"][0]["evidence"]
+
+
+@any_release
+@thorough
+def test_the_workers_of_mpirun(lab):
+    cluster = start(lab, programs=True)
+    launch = "mpirun.mpich -np 4"
+    remedy = fault(cluster, "-n4 --gpus=4", f"{launch} {HOLD}", 4, "4 processes use GPU 1")
+    assert_cured(cluster, "-n4 --gpus=4", remedy.replace("mpirun ...", launch).replace("PROGRAM", HOLD))
+
+
+@any_release
+@thorough
+def test_a_container_with_its_own_pids(lab, apptainer):
+    cluster = start(lab, programs=True, bind=apptainer)
+    program = f"{apptainer}/bin/apptainer -s exec --pid -B /opt/nvidia /srv/image /opt/nvidia/{HOLD}"
+    remedy = fault(cluster, "-n4 --gpus=4", f"srun {program}", 4, "4 processes use GPU 1")
+    assert_cured(cluster, "-n4 --gpus=4", line(remedy, program))

@@ -354,3 +354,31 @@ fn the_cpuset_of_either_cgroup_version_and_the_threads_of_its_cores() {
     let cores = probe.threads_of(&"1-2,5".parse().unwrap());
     assert_eq!(cores, ["1,5", "2,6"].map(|core| core.parse().unwrap()));
 }
+
+#[test]
+fn a_process_uses_the_intel_gpu_on_which_it_has_resident_memory() {
+    let root = tempfile::tempdir().unwrap();
+    let directory = root.path().join("proc/7/fdinfo");
+    std::fs::create_dir_all(&directory).unwrap();
+    for (file, address, resident) in [
+        ("3", "0000:18:00.0", "0"),
+        ("4", "0000:42:00.0", "2048 KiB"),
+    ] {
+        let text = format!(
+            "pos:\t0\ndrm-driver:\txe\ndrm-client-id:\t{file}\ndrm-pdev:\t{address}\ndrm-total-vram0:\t4096 KiB\ndrm-resident-vram0:\t{resident}\n"
+        );
+        std::fs::write(directory.join(file), text).unwrap();
+    }
+    let uses = |address: &str| {
+        let gpu = gres_mapper::Gpu::new(
+            gres_mapper::Vendor::Intel,
+            gres_mapper::DeviceMinor(128),
+            address.parse().unwrap(),
+        );
+        Probe::below(root.path()).uses_gpu(7, &gpu)
+    };
+    assert_eq!(
+        ["0000:18:00.0", "0000:42:00.0", "0000:6c:00.0"].map(uses),
+        [Some(false), Some(true), Some(false)]
+    );
+}

@@ -169,7 +169,16 @@ impl JobFlags {
             step.ntasks = step.nodes;
         }
         if own.gpus_on_node().is_none() && own.gpus.is_none() {
-            step.gpus_per_node = of_job.gpus_per_node.or(of_job.gpus.and(count(job.gpus)));
+            // A step's --gpus-per-task replaces the job's --gres and --gpus, but not its --gpus-per-node.
+            let asked = of_job
+                .gpus_on_node()
+                .or(size(of_job.gpus).map(|all| all.div_ceil(job.nodes)));
+            let has_own_count = own.options().gpus_per_task().is_some();
+            step.gpus_per_node = if has_own_count {
+                of_job.gpus_per_node
+            } else {
+                asked.and_then(count)
+            };
         }
         Ok(step)
     }

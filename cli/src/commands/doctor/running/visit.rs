@@ -1,6 +1,7 @@
 //! Finds a running job, and starts this command on each of its nodes.
 
 use std::io::{BufRead, BufReader, Read};
+use std::net::{TcpStream, ToSocketAddrs};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Sender};
@@ -16,6 +17,8 @@ use crate::verdict::Failure;
 
 /// A healthy node answers in about 100 ms.
 const TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
+const MAX_THREADS: usize = 64;
 const MAX_OUTPUT_FOR_NODE: u64 = 4 << 20;
 /// The only variables that the visit gets. Slurm's own would change the step, and root's must not reach a user's process.
 const KEPT_VARIABLES: [&str; 4] = ["PATH", "LD_LIBRARY_PATH", "SLURM_CONF", "SLURM_CONF_SERVER"];
@@ -64,7 +67,7 @@ pub fn all_nodes(job: &str) -> Result<(Vec<NodeReport>, Vec<SilentNode>), Failur
     }
     reports.sort_by(|a, b| (a.node.len(), &a.node).cmp(&(b.node.len(), &b.node)));
     let cause = |node: &String| match &error {
-        _ if down.contains(node) => "Slurm marks it as not responding".to_owned(),
+        _ if down.contains(node) => "its slurmd is down".to_owned(),
         Some(error) => error.clone(),
         None => format!("no answer in {} s", TIMEOUT.as_secs()),
     };
@@ -164,15 +167,52 @@ fn part_in(line: &str) -> Option<Part> {
     })
 }
 
-/// A step that cannot start on one of its nodes would fail, so these nodes are left out.
+/// The nodes whose `slurmd` is down. A step that cannot start on one of its nodes fails, and that would set the job's
+/// `DerivedExitCode`. Slurm needs minutes to notice a dead node, so this also tries to connect to each.
 fn not_responding(nodes: &[String]) -> Vec<String> {
-    let dead =
-        output_of(slurm_command("sinfo").args(["--noheader", "--dead", "--Node", "--format=%N"]));
-    let dead = dead.map(|answer| answer.out).unwrap_or_default();
-    dead.lines()
-        .filter(|node| nodes.iter().any(|own| own == node))
-        .map(str::to_owned)
-        .collect()
+    let mut sinfo = slurm_command("sinfo");
+    sinfo.args([
+        "--noheader",
+        "--all",
+        "--Node",
+        "--Format=NodeList: ,NodeAddr: ,Port: ,StateCompact:",
+    ]);
+    let answer = output_of(&mut sinfo)
+        .map(|answer| answer.out)
+        .unwrap_or_default();
+    let mut rows: Vec<Vec<&str>> = answer
+        .lines()
+        .map(|line| line.split_whitespace().collect())
+        .collect();
+    rows.retain(|row| row.len() == 4 && nodes.iter().any(|node| node == row[0]));
+    rows.dedup_by_key(|row| row[0]);
+    let is_down = |row: &[&str]| {
+        let address = row[2]
+            .parse()
+            .ok()
+            .and_then(|port: u16| (row[1], port).to_socket_addrs().ok()?.next());
+        row[3].contains('*')
+            || address.is_some_and(|address| {
+                TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_err()
+            })
+    };
+    let names_of_down = |rows: &[Vec<&str>]| {
+        Vec::from_iter(
+            rows.iter()
+                .filter(|row| is_down(row))
+                .map(|row| row[0].to_owned()),
+        )
+    };
+    thread::scope(|scope| {
+        let groups = rows.chunks(rows.len().div_ceil(MAX_THREADS).max(1));
+        let threads: Vec<_> = groups
+            .map(|group| scope.spawn(|| names_of_down(group)))
+            .collect();
+        threads
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap_or_default())
+            .collect()
+    })
 }
 
 /// Starts one step with a task on each node, and sends each line that it prints. Slurm gives the step of an external
