@@ -134,3 +134,29 @@ def test_tasks_in_a_script_are_no_workers_for_what_their_batch_script_exported(s
         assert sorted(scattered.uses(result)) == [[1], [2], [3], [7]]
     result = scattered.run("srun -n4 --gpus=4 --gpu-remap=by-rank,torch ./task")
     assert sorted(scattered.uses(result)) == [[1], [2], [3], [7]]
+
+
+@pytest.mark.any_release
+@pytest.mark.parametrize("way", ["--gpu-remap=torch", "gpu-remap exec --remap torch --"])
+def test_a_nodes_only_task_gets_the_defaults_of_torchrun_unless_they_would_make_it_wait(lab, way):
+    cluster = lab(nodes=2)
+    names = ["PET_NNODES", "PET_NODE_RANK", "PET_MASTER_ADDR", "PET_MASTER_PORT"]
+    show = f"task-report {' '.join(names)} MASTER_PORT"
+
+    def defaults(before="", flags="-N2", program=show):
+        reports = cluster.run(f"{before} srun {flags} --gpus-per-node=2 {way} {program}").reports
+        assert reports
+        return [[one[name].replace(one["MASTER_PORT"], "PORT") for name in names if name in one] for one in reports]
+
+    joined = [["2", "0", "n1", "PORT"], ["2", "1", "n1", "PORT"]]
+    assert defaults() == joined
+    assert defaults("PET_MASTER_PORT=7 MASTER_ADDR=n2") == [["2", "0", "n2", "7"], ["2", "1", "n2", "7"]]
+    assert defaults("PET_NNODES=1") == [["1"]] * 2
+    assert defaults("MASTER_ADDR=localhost") == defaults("PET_STANDALONE=1") == [[]] * 2
+    assert defaults(flags="-N2 -n3") == [[]] * 3
+    assert defaults(program=f"sh -c '[ $RANK = 1 ] || srun --overlap --gpu-remap=off {show}; {show}'").count([]) == 2
+    for flag in ("--standalone", "--nnodes 1", "--rdzv_endpoint=localhost:0"):
+        assert defaults(program=f"sh -c ': torchrun {flag}; {show}'") == [[]] * 2
+    cluster.write("/tmp/alone", f"#!/usr/bin/env bash\n: torchrun \\\n  --standalone\n{show}")
+    cluster.write("/tmp/joined.sh", f"# torchrun --standalone\n: torchrun --nnodes=12 --master-port=1\n{show}")
+    assert defaults(program="./alone") == [[]] * 2 and defaults(program="bash joined.sh") == joined

@@ -2,6 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod claims;
 mod commands;
 mod elf;
 mod inventory;

@@ -133,8 +133,9 @@ fn the_stages_of_the_mapping_depend_in_one_direction() {
 
 #[test]
 fn the_modules_of_the_command_depend_in_one_direction() {
-    const MODULES: [&str; 13] = [
+    const MODULES: [&str; 14] = [
         "verdict.rs",
+        "claims.rs",
         "subprocess.rs",
         "sigpipe.rs",
         "rendezvous.rs",

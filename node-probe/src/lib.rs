@@ -1,7 +1,7 @@
 //! Reads `/proc`, `/sys`, `/dev` and Slurm's files into the mapper's types.
 //!
-//! It never opens a GPU, and makes no decisions. Only [`affinity::bind`], [`env_file::in_home`] and [`mps`] change
-//! anything. This crate serves the plugin and the command, and may change in any release.
+//! It never opens a GPU, and makes no decisions. Only [`affinity::bind`], [`env_file::in_home`], [`mps`] and
+//! [`private_directory::make`] change anything. This crate serves the plugin and the command, and may change in any release.
 
 #![deny(unsafe_code)]
 #![warn(missing_docs)]
@@ -9,12 +9,14 @@
 mod access;
 #[allow(unsafe_code)]
 pub mod affinity;
+pub mod command;
 mod drm;
 pub mod env_file;
 mod files;
 pub mod mps;
 mod network;
 mod nvidia;
+pub mod private_directory;
 mod slurm;
 mod topology;
 mod usage;

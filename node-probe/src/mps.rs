@@ -1,10 +1,10 @@
 //! NVIDIA's MPS daemons: finds one that runs, and lets a task join its GPU's. Only for the user's own process.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder};
+use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -15,7 +15,7 @@ use gres_mapper::text::printable;
 use gres_mapper::{DaemonOwner, Environment};
 
 use crate::access::user_id;
-use crate::affinity;
+use crate::{affinity, private_directory};
 
 const SCRIPT: &str = include_str!("mps.sh");
 /// A daemon starts in some 20 ms.
@@ -49,12 +49,7 @@ pub fn directory_prefix(env: &Environment, step: &str) -> Option<String> {
     if is_root() {
         return None;
     }
-    // Anyone can make a directory in /tmp, so the usual name may be taken.
-    let usual = format!("/tmp/gpu-remap-mps.{}", user_id());
-    let mut names =
-        std::iter::once(usual.clone()).chain((1..).map(|number: u64| format!("{usual}.{number}")));
-    let parent =
-        names.find(|name| fs::symlink_metadata(name).map_or(true, |about| is_private(&about)))?;
+    let parent = private_directory::find("mps");
     // Several of Slurm's nodes may be on one host. A socket's path leaves no room for a name.
     let node =
         BuildHasherDefault::<DefaultHasher>::default().hash_one(env.get("SLURMD_NODENAME")) as u32;
@@ -153,7 +148,8 @@ pub fn join(daemon: &MpsDaemon, variable: impl Fn(&str) -> Option<OsString>) -> 
     let parent = Path::new(&daemon.directory)
         .parent()
         .unwrap_or(Path::new("/"));
-    make_private(parent).map_err(|error| {
+    // A daemon makes its directory accessible to everyone, so the parent directory must be private.
+    private_directory::make(parent).map_err(|error| {
         failed(format!(
             "cannot make {}: {error}; make /tmp writable",
             parent.display()
@@ -181,21 +177,6 @@ fn close_inherited_files(command: &mut Command) {
             }
             Ok(())
         });
-    }
-}
-
-fn is_private(about: &fs::Metadata) -> bool {
-    about.is_dir() && about.uid() == user_id() && about.mode() & 0o077 == 0
-}
-
-/// A daemon makes its directory accessible to everyone, so the parent directory must be private.
-fn make_private(directory: &Path) -> io::Result<()> {
-    let made = DirBuilder::new().mode(0o700).create(directory);
-    let about = fs::symlink_metadata(directory).or_else(|error| made.and(Err(error)))?;
-    if is_private(&about) {
-        Ok(())
-    } else {
-        Err(io::ErrorKind::AlreadyExists.into())
     }
 }
 

@@ -2,32 +2,37 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use clap::{Args, ValueHint};
-use gres_mapper::inference::{HostFacts, NodeView, Process};
-use gres_mapper::mapping::hides_mps;
-use gres_mapper::mapping::{FactsNeeded, Outcome, Start, leftovers};
+use clap::{Args, ValueHint, value_parser};
+use gres_mapper::inference::{Claim, HostFacts, NodeView, Process};
+use gres_mapper::mapping::{
+    FactsNeeded, Outcome, Start, hides_mps, keeps_torchrun_local, leftovers,
+};
 use gres_mapper::slurm::Binding;
-use gres_mapper::{Error, Request};
-use node_probe::{Probe, affinity, env_file, mps};
+use gres_mapper::{Environment, Error, ErrorKind, Request};
+use node_probe::{Probe, affinity, command, env_file, mps};
 
 use super::{VALUE_HELP, VALUE_LONG_HELP};
 use crate::machine::NO_GPU;
 use crate::output::{exit_code, warn};
 use crate::rendezvous::meet;
 use crate::verdict::Failure;
-use crate::{process, sigpipe};
+use crate::{claims, process, sigpipe};
 
 const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
+const MAX_RUNS: i64 = 1000;
 
 #[derive(Args)]
 #[command(args_override_self = true)]
 pub struct Exec {
     #[arg(long, value_name = "MODE,OPTION,...", help = format!("{VALUE_HELP} {DEFAULT}"), long_help = format!("{VALUE_LONG_HELP}\n\n{DEFAULT}"))]
-    pub remap: Option<Request>,
+    pub remap: Option<String>,
+    /// Run on the least-used GPU, with no rank. With K, wait until some GPU has fewer than K runs
+    #[arg(long, value_name = "K", require_equals = true, value_parser = value_parser!(u16).range(1..=MAX_RUNS))]
+    pub claim: Option<Option<u16>>,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub program: Vec<OsString>,
@@ -37,13 +42,19 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]);
     let mut process = process::current();
-    let from_variable = || process.env.get(Request::VARIABLE).unwrap_or("").parse();
-    let request = match options.remap.map_or_else(from_variable, Ok) {
+    let request = match request_of(options, &process.env) {
         Ok(request) => request,
-        Err(error) => return exit_code(Err(Failure::Usage(error.at(Request::VARIABLE)))),
+        Err(error) => return exit_code(Err(Failure::Usage(error))),
+    };
+    let outcome = match options.claim {
+        Some(limit) => match claim(&mut process, request, limit.map(usize::from), probe) {
+            Ok(here) => mapped(&process, Ok(here), request, &options.program, probe),
+            Err(error) => return exit_code(Err(Failure::Found(error))),
+        },
+        None => by_rank(&mut process, request, &options.program, probe),
     };
     let id = process::rank(&process);
-    let start = match with_daemon(outcome(&mut process, request, &options.program, probe)) {
+    let start = match with_daemon(outcome) {
         Outcome::Start(start) => start,
         Outcome::Fail(reason) => {
             warn(&format!("task {id} does not start: {reason}"));
@@ -56,7 +67,9 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
             return ExitCode::FAILURE;
         }
     }
-    if !start.warnings.is_empty() {
+    if process.claim.is_some() {
+        start.warnings.iter().for_each(|warning| warn(warning));
+    } else if !start.warnings.is_empty() {
         meet(&process, "warnings", start.warnings, |all| {
             let distinct: BTreeSet<&String> = all.iter().flatten().collect();
             distinct.into_iter().for_each(|warning| warn(warning));
@@ -71,13 +84,16 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
             None => command.env_remove(change.name),
         };
     }
+    if process.claim.is_some() {
+        command.env(Claim::VARIABLE, std::process::id().to_string());
+    }
     sigpipe::pass_on(&mut command);
     let error = command.exec();
     warn(&format!(
         "cannot run {}: {error}",
         options.program[0].to_string_lossy()
     ));
-    ExitCode::from(if error.kind() == ErrorKind::NotFound {
+    ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
         127
     } else {
         126
@@ -104,29 +120,115 @@ fn step_name(process: &Process) -> String {
     }
 }
 
-fn outcome(
+fn request_of(options: &Exec, env: &Environment) -> Result<Request, Error> {
+    match (&options.remap, options.claim) {
+        (typed, Some(_)) => request_with_claim(typed.as_deref()),
+        (Some(typed), None) => typed
+            .parse::<Request>()
+            .map_err(|error| error.at("--remap")),
+        (None, None) => {
+            let exported = env.get(Request::VARIABLE).unwrap_or("");
+            exported
+                .parse::<Request>()
+                .map_err(|error| error.at(Request::VARIABLE))
+        }
+    }
+}
+
+/// `--claim` implies `per-task`, and has no ranks.
+fn request_with_claim(typed: Option<&str>) -> Result<Request, Error> {
+    let words = ["per-task"]
+        .into_iter()
+        .chain(typed.filter(|typed| !typed.is_empty()));
+    let refusal = |cause: String| {
+        Error::new(ErrorKind::InvalidInput, cause)
+            .with_remedy("with --claim, give --remap only options such as cpus, nic and mps")
+    };
+    match Vec::from_iter(words).join(",").parse::<Request>() {
+        Ok(request) if request.torch || request.spare_first() || request.spare_last() => {
+            Err(refusal(
+                "torch, spare-first and spare-last need a rank, and --claim uses none".to_owned(),
+            ))
+        }
+        Ok(request) => Ok(request),
+        Err(error) => Err(refusal(format!(
+            "--claim implies per-task: {}",
+            error.cause()
+        ))),
+    }
+}
+
+/// Reads the node, and gives the process its claim, for which it may have to wait.
+fn claim(
+    process: &mut Process,
+    request: Request,
+    limit: Option<usize>,
+    probe: &Probe,
+) -> Result<NodeView, Error> {
+    let mut here = read_node(process, request, false, probe)?;
+    if process.worker.is_none() {
+        here.cpus.launchers = process.cpus_for_runs(&here);
+    }
+    let gpus = process.claimable_gpus(&here)?;
+    let identities: Vec<_> = gpus.iter().map(|gpu| &gpu.identity).collect();
+    // The runs that a run starts count only among themselves, or they would wait for their parent.
+    let scope =
+        ["SLURM_JOB_ID", "SLURMD_NODENAME", Claim::VARIABLE].map(|name| process.env.get(name));
+    let has_claimed = process.env.number(Claim::VARIABLE) == Some(std::process::id() as usize);
+    let (chosen, slot) = if has_claimed {
+        (0, 0)
+    } else {
+        claims::claim(scope, &identities, limit).map_err(|error| {
+            Error::new(
+                ErrorKind::Configuration,
+                format!("cannot record the claim in /tmp: {error}"),
+            )
+            .with_remedy("make /tmp writable, and check the limits that 'ulimit -n -u' shows")
+        })?
+    };
+    process.claim = Some(Claim {
+        gpus,
+        chosen,
+        slot,
+        limit,
+    });
+    Ok(here)
+}
+
+fn by_rank(
     process: &mut Process,
     request: Request,
     program: &[OsString],
     probe: &Probe,
 ) -> Outcome {
-    let untouched = Outcome::Start(Start {
-        changes: leftovers(&process.env),
-        ..Start::default()
-    });
+    let untouched = |process: &Process| {
+        Outcome::Start(Start {
+            changes: leftovers(&process.env),
+            ..Start::default()
+        })
+    };
+    process.adopt_local_rank(request);
     let is_done = process
         .own_record()
         .is_some_and(|record| record.request == request);
-    if is_done || !request.mode().maps() {
-        return untouched;
+    // A process without a rank still gets the note that says so.
+    let needs_note = request.mode().places() && process.lacks_rank();
+    if (is_done && !needs_note) || !request.mode().maps() {
+        return untouched(process);
     }
-    let here = read_node(process, request, probe);
-    match &here {
-        Ok(here) if here.node.gpus.is_empty() && !request.torch => return untouched,
-        // Its numbers are Slurm's, which mean nothing here.
-        Ok(here) if !here.has_slurm_files && process.slurm.is_some() => process.record = None,
-        _ => {}
+    match read_node(process, request, request.mode().places(), probe) {
+        Ok(here) if here.node.gpus.is_empty() && !request.torch => untouched(process),
+        here => mapped(process, here, request, program, probe),
     }
+}
+
+fn mapped(
+    process: &Process,
+    here: Result<NodeView, Error>,
+    request: Request,
+    program: &[OsString],
+    probe: &Probe,
+) -> Outcome {
     let installed = std::env::current_exe()
         .ok()
         .and_then(|program| env_file::installed(&program));
@@ -149,13 +251,26 @@ fn outcome(
     if request.torch && is_task_of_step && !has_address {
         host.first_node = process::ask::first_node(process);
     }
+    if request.torch && is_task_of_step && process.local_size() == 1 {
+        host.keeps_torchrun_local = keeps_torchrun_local(&command::with_scripts(program));
+    }
     process.outcome(here.as_ref().map_err(Clone::clone), request, host)
 }
 
-fn read_node(process: &Process, request: Request, probe: &Probe) -> Result<NodeView, Error> {
-    let mut here = process::node_view_in_reach(probe, process, request.mode().places())?;
+/// `placed` says whether the tasks of the Slurm step will be placed.
+fn read_node(
+    process: &mut Process,
+    request: Request,
+    placed: bool,
+    probe: &Probe,
+) -> Result<NodeView, Error> {
+    let mut here = process::node_view_in_reach(probe, process, placed)?;
     if here.node.gpus.is_empty() && (process.slurm.is_none() || process.gpu_count() > 0) {
-        return Err(Error::new(gres_mapper::ErrorKind::Driver, NO_GPU));
+        return Err(Error::new(ErrorKind::Driver, NO_GPU));
+    }
+    if !here.has_slurm_files && process.slurm.is_some() {
+        // Its numbers are Slurm's, which mean nothing here.
+        process.record = None;
     }
     let needed = FactsNeeded::new(request, Binding::of_task(&process.env));
     probe.add_needed(&mut here.node, needed);

@@ -37,6 +37,7 @@ Options:
   cpus        With by-rank or per-task: bind each task to the CPUs nearest its GPUs.
   nic         Point UCX, MVAPICH or Slingshot at the nearest NICs.
   torch       Export LOCAL_RANK, LOCAL_WORLD_SIZE, RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+              With one task on each node, a plain torchrun also joins the nodes.
   mps         With per-task: the tasks that share an NVIDIA GPU get one MPS daemon for it.
   spare-first With per-task: the first tasks on a node need no GPU, as many as an even division leaves over.
   spare-last  Like spare-first, for the last tasks on a node.
@@ -86,6 +87,7 @@ Examples:
   srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap exec -- ./prog
   srun -n4 --gpus=4 gpu-remap exec --remap by-rank,cpus,torch -- python train.py
   mpirun -np 4 gpu-remap exec --remap per-task -- ./prog
+  for seed in $(seq 20); do gpu-remap exec --claim=1 -- ./run --seed $seed & done; wait
 
 Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127 if it is not found.")]
     Exec(exec::Exec),

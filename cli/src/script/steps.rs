@@ -268,6 +268,16 @@ pub fn predict_step(
     let mut own_request = flags.gpu_remap;
     let mut warning = None;
     if let Some((value, wrapped)) = program.after_exec() {
+        let mut own_flags = program
+            .words
+            .iter()
+            .take(program.words.len() - wrapped.words.len());
+        if own_flags.any(|flag| flag.starts_with("--claim")) {
+            return Err(unknown(
+                "--claim chooses each GPU when the run starts".to_owned(),
+                "see the running job with 'gpu-remap doctor --job ID'",
+            ));
+        }
         let mut request = match value {
             Some(value) if value.contains(UNKNOWN) => return Err(depends_on(&value)),
             Some(value) => value.parse()?,

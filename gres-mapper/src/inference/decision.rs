@@ -4,14 +4,17 @@
 use super::inferred::Inferred;
 use super::node_view::{HostFacts, NodeView};
 use super::{Process, cpus};
-use crate::mapping::{Outcome, Plan, decide_task, leftovers, resolve_without_node};
+use crate::mapping::{Outcome, Plan, WorkerFacts, decide_task, leftovers, resolve_without_node};
 use crate::{
-    Environment, Error, GresIndex, GresSet, List, Request, Selector, Step, StepKind, Task,
+    Environment, Error, GresIndex, GresSet, List, Mode, Request, Selector, Step, StepKind, Task,
 };
 
 impl Process {
     /// Describes this process as a task of a step, and keeps any choice of GPUs that its script has made.
     fn as_chosen(&self, here: &NodeView, request: Request) -> Result<Inferred, Error> {
+        if let Some(claim) = &self.claim {
+            return Ok(self.as_run(claim, here));
+        }
         if request.spare_first() && self.local_size() == 0 {
             let cause = "spare-first needs the number of this node's workers";
             return Err(Error::ambiguous(cause, "export LOCAL_WORLD_SIZE"));
@@ -77,6 +80,7 @@ impl Process {
         step.options.first_node = host.first_node;
         task.env_file = host.env_file;
         task.mps = host.mps;
+        task.keeps_torchrun_local = host.keeps_torchrun_local;
 
         let plan = node.and_then(|node| Plan::placed(node, &step, request, &overrides));
         let plan = plan.as_ref().map_err(Clone::clone);
@@ -86,6 +90,19 @@ impl Process {
         let mut outcome = decide_task(request, mode, &step, &overrides, plan, &task).outcome;
         if let Outcome::Start(start) = &mut outcome {
             start.changes.splice(..0, self.restored.clone());
+            let gpus = overrides
+                .bound_gpus
+                .as_ref()
+                .map_or(step.gpus.len(), Vec::len);
+            if matches!(request.mode(), Mode::ByRank | Mode::PerTask)
+                && self.lacks_rank()
+                && gpus > 1
+            {
+                start.warnings.push(format!(
+                    "exec found no rank, so the program keeps all {gpus} GPUs; to give each run one GPU, use \
+                     'gpu-remap exec --claim -- PROGRAM', or start the runs with srun, mpirun or torchrun"
+                ));
+            }
         }
         outcome
     }
@@ -107,16 +124,28 @@ impl Process {
             ),
             size => (size, worker.rank),
         };
+        Ok(self.as_worker(shared_gpus, size, rank, worker.launched(&self.env), here))
+    }
+
+    /// Describes worker `rank` of `size` workers that divide `shared_gpus` among themselves.
+    pub(super) fn as_worker(
+        &self,
+        shared_gpus: Vec<GresIndex>,
+        size: usize,
+        rank: usize,
+        facts: WorkerFacts,
+        here: &NodeView,
+    ) -> Inferred {
         let mut inferred = self.sharing(shared_gpus, size, rank, here);
         if self.slurm.is_some() {
             inferred.step.kind = StepKind::Tasks;
         }
         let step_gpus = self.of_slurm_task(here).unwrap_or_default();
         cpus::describe_workers(&mut inferred.step, &step_gpus, &self.env, here);
-        inferred.overrides.worker = Some(worker.launched(&self.env));
+        inferred.overrides.worker = Some(facts);
         // Slurm bound the launcher, not its workers.
         inferred.task.env.set("SLURMD_TRES_BIND", None);
-        Ok(inferred)
+        inferred
     }
 
     pub(super) fn as_lone_or_slurm_task(&self, here: &NodeView) -> Result<Inferred, Error> {
@@ -153,7 +182,7 @@ impl Process {
     }
 
     /// The launcher's GPUs: those of its Slurm task, without any that a script has hidden.
-    fn launchers_gpus(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
+    pub(super) fn launchers_gpus(&self, here: &NodeView) -> Result<Vec<GresIndex>, Error> {
         let step_gpus = self.of_slurm_task(here)?;
         if !self.restored.is_empty()
             || (self.record.is_none() && self.has_slurms_list(here, &step_gpus))
@@ -212,7 +241,7 @@ impl Process {
     }
 
     /// Describes process `rank` of `size` processes that divide `shared_gpus` among themselves.
-    fn sharing(
+    pub(super) fn sharing(
         &self,
         shared_gpus: Vec<GresIndex>,
         size: usize,

@@ -2,6 +2,7 @@
 //!
 //! `gpu-remap exec`, `show` and `doctor` gather a [`Process`] and its [`NodeView`]. The rest is pure.
 
+mod claim;
 mod cpus;
 mod decision;
 mod expected;
@@ -13,6 +14,7 @@ mod task;
 mod uuids;
 mod worker;
 
+pub use claim::{Claim, ClaimableGpu};
 pub use expected::{ExpectedGpu, are_distributed};
 pub use inferred::Inferred;
 pub use node_view::{CpuView, HostFacts, NodeView};
@@ -21,9 +23,10 @@ pub use task::SlurmTask;
 pub use uuids::adopt_names;
 pub use worker::Worker;
 
-use crate::mapping::{Record, after_launch, disown_torchruns};
+use crate::mapping::{Record, after_launch, disown, is_ours};
+use crate::model::variables::{Use, use_of};
 use crate::slurm::Forwarded;
-use crate::{Change, Environment};
+use crate::{Change, Environment, Mode, Request};
 
 /// What a process knows about itself.
 pub struct Process {
@@ -37,6 +40,8 @@ pub struct Process {
     pub record: Option<Record>,
     /// Its rank under `mpirun` or `torchrun`.
     pub worker: Option<Worker>,
+    /// The GPU that it has claimed, which takes the place of a rank.
+    pub claim: Option<Claim>,
 }
 
 impl Process {
@@ -60,7 +65,8 @@ impl Process {
             .filter(|found| !mapped.is_some_and(|mapped| mapped.has_launcher_of(*found)))
             .or(mapped);
         if worker.is_some_and(Worker::is_torchruns) {
-            disown_torchruns(&mut env);
+            // torchrun may have set the same values as we did.
+            disown(&mut env, |name| use_of(name) == Some(Use::AlsoTorchruns));
         }
         Self {
             env,
@@ -68,6 +74,35 @@ impl Process {
             slurm,
             record,
             worker,
+            claim: None,
+        }
+    }
+
+    /// Whether nothing numbers this process among others that its script or shell may start on the same GPUs.
+    pub fn lacks_rank(&self) -> bool {
+        let is_from_script =
+            |task: &SlurmTask| task.is_job || (task.tasks == 1 && !task.is_this_process);
+        self.worker.is_none()
+            && self.claim.is_none()
+            && self.slurm.as_ref().is_none_or(is_from_script)
+    }
+
+    /// In a shell that has `torch` or `local-rank`, our `LOCAL_RANK=0` looks like the one that a script gives its first
+    /// worker. A process that is asked for a new placement is that worker.
+    pub fn adopt_local_rank(&mut self, request: Request) {
+        let is_new = self
+            .record
+            .as_ref()
+            .is_some_and(|record| record.request != request);
+        let is_placed = matches!(request.mode(), Mode::ByRank | Mode::PerTask);
+        if is_new
+            && is_placed
+            && !request.torch
+            && self.lacks_rank()
+            && is_ours(&self.env, "LOCAL_RANK")
+        {
+            disown(&mut self.env, |name| name == "LOCAL_RANK");
+            self.worker = Worker::of(&self.env);
         }
     }
 

@@ -33,6 +33,8 @@ pub struct HostFacts {
     pub env_file: Option<String>,
     /// What the process knows about MPS daemons.
     pub mps: MpsFacts,
+    /// Whether its command tells `torchrun` to stay on one node.
+    pub keeps_torchrun_local: bool,
 }
 
 /// The limits on a process's CPUs. A set that is not known is empty.

@@ -45,6 +45,13 @@ pub struct Worker {
 }
 
 impl Worker {
+    /// Stands for a run of `exec --claim` in its record.
+    pub(super) const CLAIMED: Self = Self {
+        launcher: "claim",
+        rank: 0,
+        size: 0,
+    };
+
     /// The worker that a process with this environment seems to be.
     pub fn of(env: &Environment) -> Option<Self> {
         Self::in_task(env, &Environment::default())
@@ -55,16 +62,16 @@ impl Worker {
     pub fn in_task(env: &Environment, at_start: &Environment) -> Option<Self> {
         let number = |name: &str| env.get(name)?.parse::<u16>().ok().map(usize::from);
         let is_new = |name: &str| env.get(name) != at_start.get(name) && !is_ours(env, name);
-        let we_set_local_rank =
-            Record::read(env).is_some_and(|record| record.request.exports_local_rank());
+        // The size that `torch` has exported counts the Slurm tasks, and not the workers of a script in one of them.
+        let is_for_tasks = |size: &str| is_ours(env, size) && !is_new("TORCHELASTIC_RUN_ID");
         let workers = LAUNCHERS.into_iter().filter_map(|(launcher, rank, size)| {
             let worker = Self {
                 launcher,
                 rank: number(rank)?,
-                size: number(size).unwrap_or(0),
+                size: number(size).filter(|_| !is_for_tasks(size)).unwrap_or(0),
             };
             let is_launched = match launcher {
-                TORCHRUN | "local-rank" if worker.size == 0 => !we_set_local_rank && is_new(rank),
+                TORCHRUN | "local-rank" if worker.size == 0 => is_new(rank),
                 TORCHRUN if is_new(size) || is_new("TORCHELASTIC_RUN_ID") => true,
                 // A script that only copies the task's own rank starts no worker.
                 TORCHRUN => is_new(rank) && !worker.is_slurms_task(env),
@@ -91,9 +98,10 @@ impl Worker {
         let &[name, rank, size] = record.worker.split(':').collect::<Vec<_>>().as_slice() else {
             return None;
         };
-        let (launcher, ..) = LAUNCHERS
-            .into_iter()
-            .find(|(launcher, ..)| *launcher == name)?;
+        let launchers = LAUNCHERS.map(|(launcher, ..)| launcher).into_iter();
+        let launcher = launchers
+            .chain([Self::CLAIMED.launcher])
+            .find(|launcher| *launcher == name)?;
         Some(Self {
             launcher,
             rank: rank.parse().ok()?,

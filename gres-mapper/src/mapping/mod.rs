@@ -18,11 +18,12 @@ mod task;
 
 pub use options::containers::hides_mps;
 pub use options::mps::WORK_QUEUES;
+pub use options::torchrun::keeps_torchrun_local;
 pub(crate) use plan::mode::resolve_without_node;
 pub(crate) use plan::{Meaning, WorkerFacts};
 pub use plan::{Overrides, Plan, plan};
 pub use restore::{Record, UNDO_NOTES, after_launch, before_launch, leftovers};
-pub(crate) use restore::{disown_torchruns, is_ours};
+pub(crate) use restore::{disown, is_ours};
 pub use step::facts_needed::FactsNeeded;
 pub use step::hint::HintCounter;
 pub use step::local_step::{LocalStep, NodeSource};

@@ -204,10 +204,6 @@ impl Request {
         }
     }
 
-    pub(crate) fn exports_local_rank(self) -> bool {
-        self.local_rank || self.torch
-    }
-
     /// The local ranks that get a GPU, on a node with this many `tasks` and `gpus`. The other ranks are spare.
     pub(crate) fn working_ranks(self, tasks: usize, gpus: usize) -> Range<usize> {
         let left_over = match gpus {

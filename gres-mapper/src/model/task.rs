@@ -20,6 +20,8 @@ pub struct Task {
     pub env_file: Option<String>,
     /// What the task needs to know for MPS.
     pub mps: MpsFacts,
+    /// Whether the task's command tells `torchrun` to stay on one node, as with `--standalone`.
+    pub keeps_torchrun_local: bool,
 }
 
 impl Task {

@@ -21,7 +21,7 @@ pub use devices::step_files;
 pub use devices::{not_in_container, verify_others_are_closed, verify_own_are_open};
 pub use forwarded::{Forwarded, SrunOptions};
 pub use ranks::StepPart;
-pub(crate) use ranks::tasks_in_step;
+pub(crate) use ranks::{has_one_task_on_each_node, tasks_in_step};
 pub use selectors::adopt_slurm_names;
 pub(crate) use selectors::{adopt_uuids, is_slurms};
 pub use step_facts::StepFacts;

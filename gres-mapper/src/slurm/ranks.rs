@@ -18,6 +18,13 @@ pub(crate) fn tasks_in_step(env: &Environment) -> Option<usize> {
     Some(total as usize)
 }
 
+/// Whether every node of the step has one task.
+pub(crate) fn has_one_task_on_each_node(env: &Environment) -> bool {
+    let is_one = |run: &str| run.split('(').next() == Some("1");
+    env.get("SLURM_STEP_TASKS_PER_NODE")
+        .is_some_and(|list| list.split(',').all(is_one))
+}
+
 /// Identifies a step, or one component of it, together with the step's number.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct StepPart {

@@ -9,7 +9,7 @@ use crate::{Change, Environment, Selector, Step, StepKind, Task};
 
 const FILE_VARIABLES: [&str; 2] = ["APPTAINER_ENV_FILE", "SINGULARITY_ENV_FILE"];
 /// `apptainer.env` passes these variables only if the mapping has set them. It always passes the GPU variables.
-const IF_SET_BY_US: [&str; 14] = [
+const IF_SET_BY_US: [&str; 18] = [
     "GPU_REMAP_DEVICE",
     "LOCAL_RANK",
     "LOCAL_WORLD_SIZE",
@@ -17,6 +17,10 @@ const IF_SET_BY_US: [&str; 14] = [
     "WORLD_SIZE",
     "MASTER_ADDR",
     "MASTER_PORT",
+    "PET_NNODES",
+    "PET_NODE_RANK",
+    "PET_MASTER_ADDR",
+    "PET_MASTER_PORT",
     "UCX_NET_DEVICES",
     "MV2_IBA_HCA",
     "MVP_IBA_HCA",

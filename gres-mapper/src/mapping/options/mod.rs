@@ -6,4 +6,5 @@ pub(crate) mod far_tasks;
 pub(crate) mod mps;
 pub(crate) mod nic;
 pub(crate) mod torch;
+pub(crate) mod torchrun;
 pub(crate) mod verbose;

@@ -1,5 +1,6 @@
 //! What `torch.distributed` needs for a process to find the others.
 
+use super::torchrun;
 use crate::mapping::plan::WorkerFacts;
 use crate::mapping::task::mapping::Mapping;
 use crate::slurm::tasks_in_step;
@@ -52,6 +53,10 @@ pub(crate) fn export(
     }
     if request.torch {
         export_place(step, worker, task, mapping);
+    }
+    if request.torch && worker.is_none() && step.kind == StepKind::Tasks {
+        let defaults = torchrun::defaults(task, &mapping.changes);
+        mapping.changes.extend(defaults);
     }
 }
 

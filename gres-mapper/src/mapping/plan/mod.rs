@@ -11,6 +11,7 @@ pub use overrides::Overrides;
 pub(crate) use overrides::{Meaning, WorkerFacts};
 
 use allocation::Allocation;
+use named_gpus::claimed_gpus;
 
 use crate::placement::{MAX_GPUS, Placement};
 use crate::{Error, ErrorKind, Locality, Mode, Node, Request, Selector, Step, placement};
@@ -123,7 +124,11 @@ impl<'a> Plan<'a> {
             .map(|allocated| allocated.gpu.map_or(&unknown, |gpu| &gpu.locality))
             .collect();
         let request = self.request.resolved(self.mode);
-        match named_gpus(self.node, self.step, &self.allocation) {
+        let named = match self.overrides.runs_on_each_gpu {
+            Some(each) => claimed_gpus(self.step, &self.allocation, each),
+            None => named_gpus(self.node, self.step, &self.allocation),
+        };
+        match named {
             Some(named) => {
                 placement::place_as_named(self.node, self.step, request, &localities, &named)
             }

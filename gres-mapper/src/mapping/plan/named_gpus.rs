@@ -1,4 +1,4 @@
-//! The GPUs that a binding such as `map_gpu` names for each task.
+//! The GPUs that a binding such as `map_gpu` names for each task, or that a run has claimed.
 
 use super::allocation::Allocation;
 use crate::placement::GpuPosition;
@@ -46,6 +46,17 @@ pub(crate) fn named_gpus(
     };
     (0..step.tasks)
         .map(|rank| allocation.positions_of(&indices_of(rank)?))
+        .collect()
+}
+
+/// The GPU of each run that could have a claim, with `each` runs on a GPU.
+pub(super) fn claimed_gpus(
+    step: &Step,
+    allocation: &Allocation,
+    each: usize,
+) -> Option<Vec<Vec<GpuPosition>>> {
+    (0..step.tasks)
+        .map(|rank| allocation.positions_of(&[step.gpus[rank / each]]))
         .collect()
 }
 

@@ -23,6 +23,8 @@ pub struct Overrides {
     pub(crate) lacks_indices: bool,
     /// Set for a worker of `mpirun` or `torchrun`, whose rank is not the rank of its Slurm task.
     pub(crate) worker: Option<WorkerFacts>,
+    /// Set under `exec --claim`. The ranks then fill the step's GPUs in order, with this many on each.
+    pub(crate) runs_on_each_gpu: Option<usize>,
 }
 
 impl Overrides {

@@ -117,9 +117,9 @@ pub(crate) fn is_ours(env: &Environment, name: &str) -> bool {
     valid_notes(env).any(|note| note.name == name)
 }
 
-/// Forgets our notes on the variables that `torchrun` sets for its workers. It may have set the same values as we did.
-pub(crate) fn disown_torchruns(env: &mut Environment) {
-    let others = valid_notes(env).filter(|note| use_of(note.name) != Some(Use::AlsoTorchruns));
+/// Forgets our notes on some variables, which then count as the user's.
+pub(crate) fn disown(env: &mut Environment, is_users: impl Fn(&str) -> bool) {
+    let others = valid_notes(env).filter(|note| !is_users(note.name));
     let notes = others.map(|note| note.text).collect::<Vec<_>>().join("/");
     env.set(UNDO_NOTES, (!notes.is_empty()).then_some(&notes));
 }

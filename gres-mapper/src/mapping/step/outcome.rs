@@ -59,7 +59,11 @@ pub(crate) fn decide_task(
         }
         Err(error) => error,
     };
-    if request.strict || error.kind() == ErrorKind::ForeignGpu {
+    // The fallback could put a run on another GPU than the one that it has claimed.
+    if request.strict
+        || error.kind() == ErrorKind::ForeignGpu
+        || overrides.runs_on_each_gpu.is_some()
+    {
         return Decision {
             outcome: Outcome::Fail(error.to_string()),
             log: vec![Entry::Unmapped(error)],

@@ -5,11 +5,10 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use gres_mapper::mapping::hides_mps;
-use gres_mapper::mapping::{Decision, LocalStep, Outcome};
+use gres_mapper::mapping::{Decision, LocalStep, Outcome, hides_mps, keeps_torchrun_local};
 use gres_mapper::slurm::step_files;
 use gres_mapper::{DeviceFile, Error, Request, Task};
-use node_probe::{Probe, affinity, env_file, mps};
+use node_probe::{Probe, affinity, command, env_file, mps};
 use slurm_spank::SpankHandle;
 
 use super::{internal_error, local_step};
@@ -94,6 +93,10 @@ fn this_task(spank: &SpankHandle, request: Request, local: &LocalStep) -> Task {
         let step = spank.job_stepid().unwrap_or_default();
         task.mps.directory_prefix = mps::directory_prefix(&task.env, &format!("{job}.{step}"));
         task.mps.is_out_of_reach = hides_mps(&spank.job_argv_os().unwrap_or_default(), &task.env);
+    }
+    if request.torch && local.step.tasks == 1 {
+        let code = command::with_scripts(&spank.job_argv_os().unwrap_or_default());
+        task.keeps_torchrun_local = keeps_torchrun_local(&code);
     }
     task
 }

@@ -90,7 +90,7 @@ fn own_gpu_for_each(step: &Facts, then: &str) -> Advice {
         let line = match step.launcher {
             Some(launcher) if launcher.name == TORCHRUN => "torchrun ... --no-python gpu-remap exec --remap per-task,local-rank -- python PROGRAM".to_owned(),
             _ if usage.is_some_and(|usage| usage.are_workers) => "mpirun ... gpu-remap exec --remap per-task -- PROGRAM".to_owned(),
-            _ if step.is_batch => "srun -n1 --exact --gpus=1 PROGRAM &".to_owned(),
+            _ if step.is_batch => "gpu-remap exec --claim -- PROGRAM &".to_owned(),
             _ if usage.is_some_and(|usage| usage.is_bound) => via.srun_with("--gpu-bind=none", value),
             _ => via.srun(value),
         };

@@ -118,18 +118,16 @@ fn wrong_number_of_workers(step: &Facts, launcher: &Launcher) -> Option<Finding>
 }
 
 fn separate_runs(step: &Facts, launcher: &Launcher) -> Option<Finding> {
-    if step.is_batch || step.nodes < 2 || !launcher.ignores_other_nodes {
+    let is_joined =
+        step.request.is_some_and(|request| request.torch) && step.all_tasks == step.nodes;
+    if step.is_batch || step.nodes < 2 || is_joined || !launcher.ignores_other_nodes {
         return None;
     }
     let evidence = format!(
         "torchrun has no --nnodes, so each of {} nodes trains a separate model",
         step.nodes
     );
-    let remedy = Advice::new(|via| {
-        via.srun("torch")
-            + "  # and start torchrun from sh -c '...', with \
-        --nnodes=$WORLD_SIZE --node-rank=$RANK --master-addr=$MASTER_ADDR --master-port=$MASTER_PORT"
-    });
+    let remedy = Advice::new(|via| via.srun("torch"));
     Some(Finding::new(NAME, evidence, remedy))
 }
 
