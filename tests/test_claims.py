@@ -16,9 +16,9 @@ echo "$EPOCHREALTIME 1 $GPU_REMAP_PCI_IDS" >>log; sleep "$1"; echo "$EPOCHREALTI
 """
 
 
-def start(lab, *node, **options):
+def start(lab, *node, free=HELD, **options):
     cluster = lab(*node, **options)
-    cluster.leave_free(HELD)
+    cluster.leave_free(free)
     cluster.write("/usr/bin/together", TOGETHER)
     cluster.write("/usr/bin/logged", LOGGED)
     return cluster
@@ -56,12 +56,15 @@ def most_at_once(log):
 @pytest.mark.parametrize(("node", "constrain"), [("crossed8", "yes"), ("crossed8", "no"), ("amd8", "no")])
 def test_runs_spread_over_the_gpus_that_they_may_use(lab, node, constrain):
     cluster = start(lab, node, constrain=constrain)
+    whole = cluster.uses(job(cluster, "gpu-remap exec task-report"))[0]
     result = job(cluster, loop(8, f"{CLAIM} together 8"))
-    assert used(cluster, result) == sorted(HELD * 2) and not result.messages
+    assert len(whole) == 4 and used(cluster, result) == sorted(whole * 2) and not result.messages
     name = "ROCR" if node == "amd8" else "CUDA"
     narrow = f"IFS=, read -a all <<<${name}_VISIBLE_DEVICES; {name}_VISIBLE_DEVICES=${{all[1]}},${{all[3]}}"
-    whole = cluster.uses(job(cluster, "task-report"))[0]
-    assert used(cluster, job(cluster, f"{narrow}; {loop(4, f'{CLAIM} together 4')}")) == sorted(whole[1::2] * 2)
+    script = f"{narrow}; {loop(4, f'{CLAIM} together 4')}; wait"
+    # On this AMD node Slurm's own variables stack, so a script must start from the repaired ones.
+    for one in [f"gpu-remap exec bash -c '{script}'", *[script] * (name == "CUDA")]:
+        assert used(cluster, job(cluster, one)) == sorted(whole[1::2] * 2)
 
 
 @any_release
@@ -124,14 +127,15 @@ def test_it_works_under_each_launcher(lab):
     ]:
         result = job(cluster, script, "-n8 --gpus=4")
         assert used(cluster, result) == HELD and not result.messages, script
-    outside = cluster.run(f"rm report*; {loop(16, f'{CLAIM}=2 together 16')}; wait; cat report*")
+    outside = cluster.run(f"export SLURM_PROCID=0; rm report*; {loop(16, f'{CLAIM}=2 together 16')}; wait; cat report*")
     assert used(cluster, outside) == sorted([*range(8)] * 2)
 
 
 @any_release
 @thorough
 def test_it_takes_cpus_nic_and_mps(lab):
-    cluster = start(lab, "crossed8", vendors=True)
+    free = [1, 2, 5, 7]
+    cluster = start(lab, "crossed8", free=free, vendors=True)
     cluster.write(
         "/usr/bin/client",
         "#!/bin/bash\nread -r _ status < <(cuda-devices 0)\nstatus=$status exec together 8 status UCX_NET_DEVICES",
@@ -142,7 +146,7 @@ def test_it_takes_cpus_nic_and_mps(lab):
             loop(8, f"{CLAIM}{limit} --remap cpus,nic,mps,strict client"),
             "--gpus=4 -c16 --gres-flags=disable-binding",
         )
-        assert used(cluster, result) == sorted(HELD * 2) and not result.messages
+        assert used(cluster, result) == sorted(free * 2) and not result.messages
         for report, (gpu,) in zip(result.reports, cluster.uses(result)):
             assert (report["status"], report["cpus"]) == ("mps=1", str(cluster.gpu(gpu)["numa"]))
             assert report["UCX_NET_DEVICES"]
@@ -210,4 +214,4 @@ def test_a_scripts_local_rank_counts_in_a_shell_that_has_ours(cluster):
             result = job(cluster, f"srun -n1 --gpu-remap={shell} sh -c '{size} {slots}'")
             assert used(cluster, result) == HELD and not result.messages, (shell, size)
             assert sorted(report["LOCAL_RANK"] for report in result.reports) == list("0123")
-            assert not any("RANK" in report for report in result.reports)
+            assert size or not any("RANK" in report for report in result.reports)

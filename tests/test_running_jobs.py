@@ -259,6 +259,6 @@ def test_the_workers_of_mpirun(lab):
 @thorough
 def test_a_container_with_its_own_pids(lab, apptainer):
     cluster = start(lab, programs=True, bind=apptainer)
-    program = f"{apptainer}/bin/apptainer -s exec --pid -B /opt/nvidia /srv/image /opt/nvidia/{HOLD}"
+    program = f"{apptainer}/bin/apptainer -s exec --pid -B /opt/nvidia,/proc/driver /srv/image /opt/nvidia/{HOLD}"
     remedy = fault(cluster, "-n4 --gpus=4", f"srun {program}", 4, "4 processes use GPU 1")
     assert_cured(cluster, "-n4 --gpus=4", line(remedy, program))
