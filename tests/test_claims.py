@@ -8,7 +8,7 @@ CLAIM = "gpu-remap exec --claim"
 # Reports itself, and ends only when as many runs as its argument says have started.
 TOGETHER = """#!/bin/bash
 task-report "${@:2}" >report$$
-for _ in $(seq 200); do (($(cat report* | wc -l) >= $1)) && exit; sleep 0.05; done; echo alone >&2
+for _ in $(seq 200); do (($(cat report* | wc -l) >= $1)) && exit; sleep 0.05; done; echo timeout >&2
 """
 # Logs its start and its end, and lasts as long as its argument says.
 LOGGED = """#!/bin/bash
@@ -31,7 +31,7 @@ def cluster(lab):
 
 def job(cluster, script, flags="--gpus=4"):
     result = cluster.sbatch(flags, f"rm -f report* log; {script}\nwait; cat report* 2>/dev/null; true")
-    assert "alone" not in result.err
+    assert "timeout" not in result.err
     return result
 
 
@@ -61,10 +61,10 @@ def test_runs_spread_over_the_gpus_that_they_may_use(lab, node, constrain):
     assert len(whole) == 4 and used(cluster, result) == sorted(whole * 2) and not result.messages
     name = "ROCR" if node == "amd8" else "CUDA"
     narrow = f"IFS=, read -a all <<<${name}_VISIBLE_DEVICES; {name}_VISIBLE_DEVICES=${{all[1]}},${{all[3]}}"
-    script = f"{narrow}; {loop(4, f'{CLAIM} together 4')}; wait"
-    # On this AMD node Slurm's own variables stack, so a script must start from the repaired ones.
-    for one in [f"gpu-remap exec bash -c '{script}'", *[script] * (name == "CUDA")]:
-        assert used(cluster, job(cluster, one)) == sorted(whole[1::2] * 2)
+    if name == "ROCR":
+        # HIP would apply these on top of that list.
+        narrow += "; unset CUDA_VISIBLE_DEVICES GPU_DEVICE_ORDINAL"
+    assert used(cluster, job(cluster, f"{narrow}; {loop(4, f'{CLAIM} together 4')}")) == sorted(whole[1::2] * 2)
 
 
 @any_release

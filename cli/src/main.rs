@@ -21,9 +21,8 @@ mod verdict;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use node_probe::Probe;
 
 fn main() -> ExitCode {
-    commands::Arguments::parse().run(&Probe::default())
+    commands::Arguments::read().run(&Probe::default())
 }

@@ -106,7 +106,12 @@ def costliest():
 
 
 def crowded():
-    compare_launches({WORDS[-1]: (LOADED, f"{MODES[WORDS[-1]]} true")}, {480: 40})
+    variants = {
+        WORDS[-1]: (LOADED, f"{MODES[WORDS[-1]]} true"),
+        "`gpu-remap exec`, per-task": ("", "gpu-remap exec --remap per-task -- true"),
+        "bash wrapper": ("", "/tmp/wrapper true"),
+    }
+    compare_launches(variants, {480: 40})
 
 
 def hook_costs(tasks, plugstack, flag):
@@ -189,8 +194,8 @@ def in_task():
         variants = {"none": "", "`env`": "/usr/bin/env", "bash wrapper": "/tmp/wrapper"}
         variants |= {
             f"`gpu-remap exec`, {words}": f"/usr/bin/gpu-remap exec --remap {words} --"
-            for words in ("repair", "by-rank", "per-task,nic")
-        }
+            for words in ("off", "repair", "by-rank", "per-task", "per-task,nic")
+        } | {"`gpu-remap exec --claim`": "/usr/bin/gpu-remap exec --claim --"}
         samples = interleaved(500, variants, lambda prefix: start([*prefix.split(), "/usr/bin/true"]))
         bare = statistics.median(samples.pop("none"))
         table(

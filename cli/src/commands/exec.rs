@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
-use clap::{Args, ValueHint, value_parser};
+use clap::{Parser, ValueHint, value_parser};
 use gres_mapper::inference::{Claim, HostFacts, NodeView, Process};
 use gres_mapper::mapping::{
     FactsNeeded, Outcome, Start, hides_mps, keeps_torchrun_local, leftovers,
@@ -25,8 +25,19 @@ use crate::{claims, process, sigpipe};
 const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
 const MAX_RUNS: i64 = 1000;
 
-#[derive(Args)]
-#[command(args_override_self = true)]
+/// Run a program on the right GPUs, without the plugin
+#[derive(Parser)]
+#[command(
+    args_override_self = true,
+    after_help = "\
+Examples:
+  srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap exec -- ./prog
+  srun -n4 --gpus=4 gpu-remap exec --remap by-rank,cpus,torch -- python train.py
+  mpirun -np 4 gpu-remap exec --remap per-task -- ./prog
+  for seed in $(seq 20); do gpu-remap exec --claim=1 -- ./run --seed $seed & done; wait
+
+Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127 if it is not found."
+)]
 pub struct Exec {
     #[arg(long, value_name = "MODE,OPTION,...", help = format!("{VALUE_HELP} {DEFAULT}"), long_help = format!("{VALUE_LONG_HELP}\n\n{DEFAULT}"))]
     pub remap: Option<String>,

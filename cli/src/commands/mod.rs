@@ -81,15 +81,6 @@ Exit status: 0 for fine, 1 for a finding, 2 for wrong use.";
 
 #[derive(Subcommand)]
 enum Action {
-    /// Run a program on the right GPUs, without the plugin
-    #[command(after_help = "\
-Examples:
-  srun -n4 --gpus-per-task=1 --gpu-bind=none gpu-remap exec -- ./prog
-  srun -n4 --gpus=4 gpu-remap exec --remap by-rank,cpus,torch -- python train.py
-  mpirun -np 4 gpu-remap exec --remap per-task -- ./prog
-  for seed in $(seq 20); do gpu-remap exec --claim=1 -- ./run --seed $seed & done; wait
-
-Exit status: the program's; 1 if the mapping stops it, 126 if it cannot run, 127 if it is not found.")]
     Exec(exec::Exec),
     /// List the GPUs that this process really has
     #[command(after_help = "\
@@ -154,6 +145,18 @@ Example:
 }
 
 impl Arguments {
+    /// `exec` starts with every task, so a valid `exec` does not wait for the other subcommands' arguments to be built.
+    pub fn read() -> Self {
+        let words = || std::env::args_os().skip(1);
+        let is_exec = words().next().is_some_and(|word| word == "exec");
+        match is_exec.then(|| exec::Exec::try_parse_from(words())) {
+            Some(Ok(options)) => Self {
+                action: Action::Exec(options),
+            },
+            _ => Self::parse(),
+        }
+    }
+
     pub fn run(self, probe: &Probe) -> ExitCode {
         output::exit_code(match self.action {
             Action::Exec(options) => return exec::run(&options, probe),

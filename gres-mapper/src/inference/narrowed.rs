@@ -92,6 +92,14 @@ impl Process {
         // Slurm's own variables may be wrong, so apply the script's values on top of the repaired ones.
         let repaired = &whole.env;
         let mut tried = repaired.clone();
+        if changed.contains(&Selector::Rocr) {
+            // A script that writes ROCr's list may have removed the lists that HIP would apply on top of it.
+            let removed = Selector::ALL
+                .iter()
+                .map(|selector| selector.name())
+                .filter(|name| self.env.get(name).is_none());
+            removed.for_each(|name| tried.set(name, None));
+        }
         let mut lists = Vec::new();
         for name in changed.iter().map(|selector| selector.name()) {
             tried.set(name, self.env.get(name));

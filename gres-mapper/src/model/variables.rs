@@ -133,9 +133,9 @@ pub(crate) const TABLE: &[Variable] = &[
 ];
 
 pub(crate) fn find(name: &str) -> Option<&'static Variable> {
-    TABLE.iter().find(|row| match row.name.strip_suffix('*') {
-        Some(start) => name.starts_with(start),
-        None => name == row.name,
+    TABLE.iter().find(|row| match row.name.as_bytes() {
+        [start @ .., b'*'] => name.as_bytes().starts_with(start),
+        whole => name.as_bytes() == whole,
     })
 }
 
