@@ -7,7 +7,7 @@
 %global saved_drop_in %{_localstatedir}/lib/rpm-state/%{name}.conf
 
 Name:           gpu-remap
-Version:        0.2.0
+Version:        0.3.0
 Source0:        %{name}-%{version}.tar.gz
 # As in "24.11 24.12 42". A source rpm can be made where there are no headers.
 %{!?slurm_releases:%global slurm_releases %(tar -xzOf %{SOURCE0} %{name}-%{version}/packaging/slurm-release | bash 2>/dev/null || echo 0 0 0)}
@@ -71,5 +71,5 @@ fi
 %{_mandir}/man1/%{name}*.1*
 
 %changelog
-* Sat Jan 02 2027 The gpu-remap developers - 0.2.0
+* Sat Jan 02 2027 The gpu-remap developers - 0.3.0
 - See CHANGELOG.md.

@@ -144,7 +144,7 @@ def test_the_rpm_has_every_part_and_needs_slurms_library(as_root, build):
     assert "/THIRD-PARTY.yaml" in run("rpm", "-qp", "--licensefiles", rpm).stdout
     glibc = re.findall(r"GLIBC_2\.(\d+)", run("rpm", "-qp", "--requires", rpm).stdout)
     assert max(map(int, glibc)) <= 28
-    assert set(run("rpm", "-qpl", source).stdout.split()) == {"gpu-remap-0.2.0.tar.gz", "gpu-remap.spec"}
+    assert set(run("rpm", "-qpl", source).stdout.split()) == {"gpu-remap-0.3.0.tar.gz", "gpu-remap.spec"}
 
 
 @pytest.mark.parametrize("release", ["24.11", "26.05"])

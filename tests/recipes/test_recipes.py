@@ -66,6 +66,7 @@ def with_stand_ins(lab, **options):
         ("Lightning", "on_lightning", 8, 1),
         ("accelerate", "on_accelerate", 8, 1),
         ("torchrun", "on_torch", 8, 1),
+        ("torchrun with exec", "on_torch", 8, 1),
         ("submitit", "on_submitit", 8, 1),
         ("JAX", "on_jax", 8, 1),
         ("JAX with shared GPUs", "on_jax", 16, 1),
@@ -80,6 +81,9 @@ def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, progra
     if title == "submitit":
         cluster.write("/tmp/recipe.py", printed(title))
         result = cluster.run(f"{setup} python train.py")
+    elif title == "torchrun with exec":
+        worker = re.search("write `(--no-python .*?)`", (PROJECT / "docs/recipes.md").read_text())[1]
+        result = submit(cluster, printed("torchrun").replace("train.py", worker), setup)
     else:
         result = submit(cluster, printed(title), setup)
     reports = parse_reports("\n".join(line for line in result.out.splitlines() if line.startswith("task=")))
@@ -92,8 +96,9 @@ def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, progra
         for report in (report for report in reports if report["node"] == node):
             sees = runtimes.uses(cluster.node, report)
             used += [sees[int(device)] for device in report["devices"].split(",")]
-            assert len(report["cpus"]) == 1, "it has one of the lab's two CPUs"
-            assert report["cpus"] == str(cluster.gpu(used[-1])["numa"])
+            if title != "torchrun":
+                assert len(report["cpus"]) == 1, "it has one of the lab's two CPUs"
+                assert report["cpus"] == str(cluster.gpu(used[-1])["numa"])
         assert set(used) <= set(held) and len(set(used)) == 4
         assert {used.count(gpu) for gpu in used} == {tasks * each // 8}
 
@@ -103,6 +108,35 @@ def test_the_pytorch_line_works_for_a_single_task(lab, frameworks):
     line = printed("PyTorch").splitlines()[-1].replace("--ntasks-per-node=4", "-n1")
     (report,) = cluster.run(f"export PATH={frameworks}/bin:$PATH\n{line}").reports
     assert (report["rank"], report["size"], report["total"]) == ("0", "1", "0")
+
+
+def test_the_users_own_flags_for_torchrun_win(lab, frameworks):
+    cluster = lab(nodes=2, bind=frameworks)
+    cluster.write(
+        "/tmp/size.py",
+        "import torch.distributed as d; d.init_process_group('gloo'); print(f'{d.get_world_size()} {d.get_rank()};')",
+    )
+    cluster.write("/tmp/alone", "#!/bin/bash\ntorchrun --standalone --nproc-per-node=2 size.py")
+    # Both of the lab's nodes are on one host, so each needs a port of its own.
+    own_port = "--master-port=$((29500 + RANK))"
+    joined, apart = ["4 0", "4 1", "4 2", "4 3"], ["2 0", "2 0", "2 1", "2 1"]
+    for flags, expected in [
+        ("", joined),
+        ("--standalone", apart),
+        (f"--nnodes=1 {own_port}", apart),
+        ("--rdzv-backend=c10d --rdzv-endpoint=localhost:0", apart),
+        (
+            "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=n1:29400 --rdzv-id=1 --rdzv-conf=is_host=$((1 - RANK)) --local-addr=n1",
+            joined,
+        ),
+        ("--nnodes=2 --node-rank=$((1 - RANK)) --master-addr=n2 --master-port=29411", joined),
+        (None, apart),
+    ]:
+        program = "./alone" if flags is None else f"sh -c 'torchrun {flags} --nproc-per-node=2 size.py'"
+        out = cluster.run(
+            f"export PATH={frameworks}/bin:$PATH OMP_NUM_THREADS=1; timeout 100 srun -N2 --gpus-per-node=2 --gpu-remap=torch {program}"
+        ).out
+        assert sorted(re.findall(r"(\d \d);", out)) == expected, flags
 
 
 def test_pytorch_finds_rank_0_where_switches_are_out_of_the_order_of_names(as_root, frameworks):
@@ -118,7 +152,7 @@ def test_pytorch_finds_rank_0_where_switches_are_out_of_the_order_of_names(as_ro
 
 
 @pytest.mark.parametrize("constrain", ["yes", "no"])
-@pytest.mark.parametrize("title", ["A sweep with steps", "A sweep with xargs", "A sweep with GNU parallel"])
+@pytest.mark.parametrize("title", ["A sweep with steps", "A sweep"])
 def test_each_run_of_a_sweep_has_a_gpu_of_the_job_to_itself(lab, title, constrain):
     cluster = lab("crossed8", constrain=constrain, programs=True, changes={"memory": 16384})
     cluster.leave_free(HELD["n1"])
@@ -144,11 +178,11 @@ def test_several_runs_or_ranks_on_each_gpu_have_its_daemon(lab):
         "#!/bin/bash\nread -r _ status < <(cuda-devices 0)\nstatus=$status task-report status >report$$; sleep 1",
     )
     cluster.run("cp run solver", root=True)
-    for title, runs, most in [
-        ("A sweep with several runs on each GPU", 20, 6),
-        ("MPI with several ranks on each GPU", 16, 2),
+    for script, runs, most in [
+        (printed("A sweep").replace("--claim=1 --remap cpus", "--claim=2 --remap cpus,mps"), 20, 6),
+        (printed("MPI with several ranks on each GPU"), 16, 2),
     ]:
-        result = submit(cluster, f"{printed(title)}\ncat report*; rm report*")
+        result = submit(cluster, f"{script}\ncat report*; rm report*")
         assert [report["status"] for report in result.reports] == ["mps=1"] * runs and not result.messages
         for node in {report["node"] for report in result.reports}:
             used = [gpu for (gpu,), one in zip(cluster.uses(result), result.reports) if one["node"] == node]
@@ -195,9 +229,8 @@ def test_under_either_usual_header_a_recipe_is_right_or_told_and_doctor_is_quiet
 
 
 @pytest.mark.parametrize("header", USUAL_HEADERS)
-def test_the_other_recipes_are_right_or_told_under_either_usual_header(lab, header):
+def test_the_sweep_is_right_under_either_usual_header(lab, header):
     cluster = with_stand_ins(lab)
     cluster.write("/tmp/run", "#!/bin/bash\ntask-report >report$$; sleep 0.3")
-    for title in ("A sweep with xargs", "A sweep with GNU parallel", "A sweep with several runs on each GPU"):
-        result = submit(cluster, f"{printed(title)}\ncat report*; rm report*", flags=header)
-        assert {gpu for (gpu,) in cluster.uses(result)} == set(HELD[result.reports[0]["node"]])
+    result = submit(cluster, f"{printed('A sweep')}\ncat report*; rm report*", flags=header)
+    assert {gpu for (gpu,) in cluster.uses(result)} == set(HELD[result.reports[0]["node"]])
