@@ -164,6 +164,8 @@ def test_doctor_counts_workers_and_ranks_against_the_gpus_and_the_nodes(lab):
         assert findings(cluster, "", step, f"torchrun --standalone {followed} train.py") == []
     found = findings(cluster, "", "-N2 --gpus-per-node=2", "torchrun --nproc-per-node=2 train.py")
     assert found and all("separate model" in finding["evidence"] for finding in found)
+    followed = re.search(r"--gpu-remap\S*", found[0]["remedy"])[0]
+    assert findings(cluster, "", f"-N2 --gpus-per-node=2 {followed}", "torchrun --nproc-per-node=2 train.py") == []
     assert findings(cluster, "", "-N2 --gpus-per-node=2", "torchrun --nnodes=2 --nproc-per-node=2 train.py") == []
 
     (finding,) = findings(cluster, "", "-N1 -n4 --gres=gpu:2 --gpu-remap=by-rank,torch", "true")
