@@ -4,7 +4,7 @@
 
 use gres_mapper::mapping::Record;
 use gres_mapper::slurm::{Forwarded, gpus_per_task};
-use gres_mapper::{Environment, GresIndex, Node, Port, SlurmVersion, Step, Task};
+use gres_mapper::{Environment, GresIndex, Port, SlurmVersion, Step, Task};
 
 const NAMES: [&str; 10] = [
     "SLURMD_TRES_BIND",
@@ -34,7 +34,8 @@ libfuzzer_sys::fuzz_target!(|input: ([u8; 4], &str)| {
     let mut node = gres_mapper::examples::node("reversed8").unwrap();
     (node.constrained, node.ports) = (shape & 1 == 0, vec![Port::new("mlx5_0", 1, 200)]);
     let mut step = Step::new(of(held).collect(), usize::from(shape >> 4) + 1);
-    (step.options.sharing, step.host.slurm) = (Some(shape & 2 == 0), Some(SlurmVersion::new(24, 11, 5)));
+    (step.options.sharing, step.host.slurm) =
+        (Some(shape & 2 == 0), Some(SlurmVersion::new(24, 11, 5)));
     (step.options.gpus_per_task, step.env) = (gpus_per_task(&env), env.clone());
     let words = [
         "repair,nic",

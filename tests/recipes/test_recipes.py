@@ -105,7 +105,7 @@ def test_the_ranks_meet_and_each_has_its_own_gpus(lab, frameworks, title, progra
 
 def test_the_pytorch_line_works_for_a_single_task(lab, frameworks):
     cluster = lab(bind=frameworks, copy=[f"{HERE}/devices.py:/tmp/devices.py", f"{HERE}/on_torch.py:/tmp/train.py"])
-    line = printed("PyTorch").splitlines()[-1].replace("--ntasks-per-node=4", "-n1")
+    line = printed("PyTorch").splitlines()[-1].replace("--ntasks-per-node=4", "-n1 --gpus=1")
     (report,) = cluster.run(f"export PATH={frameworks}/bin:$PATH\n{line}").reports
     assert (report["rank"], report["size"], report["total"]) == ("0", "1", "0")
 
