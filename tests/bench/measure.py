@@ -183,6 +183,42 @@ def wrappers():
     print(srun("", 8, f"python3 {__file__} in_task")[1], end="")
 
 
+def claims():
+    print(srun("", 1, f"python3 {__file__} in_sweep")[1], end="")
+
+
+def in_sweep():
+    """200 runs wait while each GPU has one. Then one run after the other is ended."""
+
+    def cpu_seconds():
+        files = (file for run in runs for file in Path(f"/proc/{run.pid}/task").glob("*/schedstat"))
+        return sum(int(file.read_text().split()[0]) for file in files) / 1e9
+
+    reading, writing = os.pipe()
+    command = ["gpu-remap", "exec", "--claim=1", "--", "sh", "-c", "echo $$; exec sleep 600"]
+    runs = [subprocess.Popen(command, stdout=writing) for _ in range(208)]
+    with open(reading) as started:
+        holders = [int(started.readline()) for _ in range(8)]
+        time.sleep(3)
+        before = cpu_seconds()
+        time.sleep(10)
+        share = (cpu_seconds() - before) / 10
+        delays = []
+        for _ in range(200):
+            time.sleep(chance.uniform(0, 0.05))
+            begin = time.perf_counter()
+            os.kill(holders.pop(0), 9)
+            holders.append(int(started.readline()))
+            delays.append(1000 * (time.perf_counter() - begin))
+    for run in runs:
+        run.kill()
+    figures = {
+        "CPU time of all 200 waiting runs, in % of one CPU": f"{100 * share:.1f}",
+        "ms from the end of a run to the start of the next": f"{spread(delays)}, at most {max(delays):.0f}",
+    }
+    table("A sweep with --claim=1", {"": figures})
+
+
 def in_task():
     def start(words):
         begin = time.perf_counter()
@@ -204,10 +240,20 @@ def in_task():
         )
 
 
-if sys.argv[1:] != ["in_task"]:
+if sys.argv[1:] not in (["in_task"], ["in_sweep"]):
     for path, text in {Path("/tmp/wrapper"): WRAPPER, HOOKS: ""}.items():
         path.write_text(text)
         path.chmod(0o777)
     allocate(8)
-for part in sys.argv[1:] or ["launch", "costliest", "crowded", "hooks", "calls", "memory", "wrappers", "default"]:
+for part in sys.argv[1:] or [
+    "launch",
+    "costliest",
+    "crowded",
+    "hooks",
+    "calls",
+    "memory",
+    "wrappers",
+    "claims",
+    "default",
+]:
     globals()[part]()

@@ -4,9 +4,11 @@
 use super::inferred::Inferred;
 use super::node_view::{HostFacts, NodeView};
 use super::{Process, cpus};
-use crate::mapping::{Outcome, Plan, WorkerFacts, decide_task, leftovers, resolve_without_node};
+use crate::mapping::{
+    Outcome, Plan, Start, WorkerFacts, decide_task, leftovers, resolve_without_node,
+};
 use crate::{
-    Environment, Error, GresIndex, GresSet, List, Mode, Request, Selector, Step, StepKind, Task,
+    Environment, Error, GresIndex, GresSet, List, Request, Selector, Step, StepKind, Task,
 };
 
 impl Process {
@@ -88,16 +90,16 @@ impl Process {
             .as_ref()
             .map_or(resolve_without_node(request, &step), |plan| plan.mode);
         let mut outcome = decide_task(request, mode, &step, &overrides, plan, &task).outcome;
+        if self.is_mapped_with(request) {
+            outcome = Outcome::Start(Start::default());
+        }
         if let Outcome::Start(start) = &mut outcome {
             start.changes.splice(..0, self.restored.clone());
             let gpus = overrides
                 .bound_gpus
                 .as_ref()
                 .map_or(step.gpus.len(), Vec::len);
-            if matches!(request.mode(), Mode::ByRank | Mode::PerTask)
-                && self.lacks_rank()
-                && gpus > 1
-            {
+            if self.lacks_rank_for(request) && gpus > 1 {
                 start.warnings.push(format!(
                     "exec found no rank, so the program keeps all {gpus} GPUs; to give each run one GPU, use \
                      'gpu-remap exec --claim -- PROGRAM', or start the runs with srun, mpirun or torchrun"

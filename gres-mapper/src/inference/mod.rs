@@ -78,11 +78,20 @@ impl Process {
         }
     }
 
-    /// Whether nothing numbers this process among others that its script or shell may start on the same GPUs.
-    pub fn lacks_rank(&self) -> bool {
+    /// Whether this process already has the mapping of `request`.
+    pub fn is_mapped_with(&self, request: Request) -> bool {
+        self.claim.is_none()
+            && self
+                .own_record()
+                .is_some_and(|record| record.request == request)
+    }
+
+    /// Whether `request` needs a rank, and nothing numbers this process among the others that its script may start.
+    pub fn lacks_rank_for(&self, request: Request) -> bool {
         let is_from_script =
             |task: &SlurmTask| task.is_job || (task.tasks == 1 && !task.is_this_process);
-        self.worker.is_none()
+        matches!(request.mode(), Mode::ByRank | Mode::PerTask)
+            && self.worker.is_none()
             && self.claim.is_none()
             && self.slurm.as_ref().is_none_or(is_from_script)
     }
@@ -90,15 +99,10 @@ impl Process {
     /// In a shell that has `torch` or `local-rank`, our `LOCAL_RANK=0` looks like the one that a script gives its first
     /// worker. A process that is asked for a new placement is that worker.
     pub fn adopt_local_rank(&mut self, request: Request) {
-        let is_new = self
-            .record
-            .as_ref()
-            .is_some_and(|record| record.request != request);
-        let is_placed = matches!(request.mode(), Mode::ByRank | Mode::PerTask);
+        let is_new = !self.is_mapped_with(request) && !request.torch;
         if is_new
-            && is_placed
-            && !request.torch
-            && self.lacks_rank()
+            && self.record.is_some()
+            && self.lacks_rank_for(request)
             && is_ours(&self.env, "LOCAL_RANK")
         {
             disown(&mut self.env, |name| name == "LOCAL_RANK");

@@ -1,5 +1,7 @@
 //! `gpu-remap exec`: the plugin's mapping, made from inside the task.
 
+mod claim;
+
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::io;
@@ -20,7 +22,7 @@ use crate::machine::NO_GPU;
 use crate::output::{exit_code, warn};
 use crate::rendezvous::meet;
 use crate::verdict::Failure;
-use crate::{claims, process, sigpipe};
+use crate::{process, sigpipe};
 
 const DEFAULT: &str = "[default: SLURM_GPU_REMAP, or repair]";
 const MAX_RUNS: i64 = 1000;
@@ -58,7 +60,9 @@ pub fn run(options: &Exec, probe: &Probe) -> ExitCode {
         Err(error) => return exit_code(Err(Failure::Usage(error))),
     };
     let outcome = match options.claim {
-        Some(limit) => match claim(&mut process, request, limit.map(usize::from), probe) {
+        Some(limit) => match read_node(&mut process, request, false, probe)
+            .and_then(|here| claim::take(&mut process, here, limit.map(usize::from)))
+        {
             Ok(here) => mapped(&process, Ok(here), request, &options.program, probe),
             Err(error) => return exit_code(Err(Failure::Found(error))),
         },
@@ -133,7 +137,7 @@ fn step_name(process: &Process) -> String {
 
 fn request_of(options: &Exec, env: &Environment) -> Result<Request, Error> {
     match (&options.remap, options.claim) {
-        (typed, Some(_)) => request_with_claim(typed.as_deref()),
+        (typed, Some(_)) => claim::request(typed.as_deref()),
         (Some(typed), None) => typed
             .parse::<Request>()
             .map_err(|error| error.at("--remap")),
@@ -144,66 +148,6 @@ fn request_of(options: &Exec, env: &Environment) -> Result<Request, Error> {
                 .map_err(|error| error.at(Request::VARIABLE))
         }
     }
-}
-
-/// `--claim` implies `per-task`, and has no ranks.
-fn request_with_claim(typed: Option<&str>) -> Result<Request, Error> {
-    let words = ["per-task"]
-        .into_iter()
-        .chain(typed.filter(|typed| !typed.is_empty()));
-    let refusal = |cause: String| {
-        Error::new(ErrorKind::InvalidInput, cause)
-            .with_remedy("with --claim, give --remap only options such as cpus, nic and mps")
-    };
-    match Vec::from_iter(words).join(",").parse::<Request>() {
-        Ok(request) if request.torch || request.spare_first() || request.spare_last() => {
-            Err(refusal(
-                "torch, spare-first and spare-last need a rank, and --claim uses none".to_owned(),
-            ))
-        }
-        Ok(request) => Ok(request),
-        Err(error) => Err(refusal(format!(
-            "--claim implies per-task: {}",
-            error.cause()
-        ))),
-    }
-}
-
-/// Reads the node, and gives the process its claim, for which it may have to wait.
-fn claim(
-    process: &mut Process,
-    request: Request,
-    limit: Option<usize>,
-    probe: &Probe,
-) -> Result<NodeView, Error> {
-    let mut here = read_node(process, request, false, probe)?;
-    if process.worker.is_none() {
-        here.cpus.launchers = process.cpus_for_runs(&here);
-    }
-    let gpus = process.claimable_gpus(&here)?;
-    let identities: Vec<_> = gpus.iter().map(|gpu| &gpu.identity).collect();
-    // The runs that a run starts count only among themselves, or they would wait for their parent.
-    let scope =
-        ["SLURM_JOB_ID", "SLURMD_NODENAME", Claim::VARIABLE].map(|name| process.env.get(name));
-    let has_claimed = process.env.number(Claim::VARIABLE) == Some(std::process::id() as usize);
-    let (chosen, slot) = if has_claimed {
-        (0, 0)
-    } else {
-        claims::claim(scope, &identities, limit).map_err(|error| {
-            Error::new(
-                ErrorKind::Configuration,
-                format!("cannot record the claim in /tmp: {error}"),
-            )
-            .with_remedy("make /tmp writable, and check the limits that 'ulimit -n -u' shows")
-        })?
-    };
-    process.claim = Some(Claim {
-        gpus,
-        chosen,
-        slot,
-        limit,
-    });
-    Ok(here)
 }
 
 fn by_rank(
@@ -219,12 +163,9 @@ fn by_rank(
         })
     };
     process.adopt_local_rank(request);
-    let is_done = process
-        .own_record()
-        .is_some_and(|record| record.request == request);
-    // A process without a rank still gets the note that says so.
-    let needs_note = request.mode().places() && process.lacks_rank();
-    if (is_done && !needs_note) || !request.mode().maps() {
+    // A process without a rank may still need the note that says so.
+    let is_done = process.is_mapped_with(request) && !process.lacks_rank_for(request);
+    if is_done || !request.mode().maps() {
         return untouched(process);
     }
     match read_node(process, request, request.mode().places(), probe) {
