@@ -165,12 +165,12 @@ fn placement_leaves_alone_a_binding_that_only_the_task_knows_of() {
         (
             "0,1",
             "gres/gpu:map_gpu:1,0",
-            "did not forward of the step's binding, so Slurm's choice of GPUs stays; add --gpu-bind=none",
+            "did not forward the step's binding, so Slurm's choice of GPUs stays; add --gpu-bind=none",
         ),
         (
             "0,1",
             "gres/mps:per_task:1",
-            "lie on each GPU, so Slurm's choice of GPUs stays; add --tres-bind=gres/shard:none",
+            "shards on each GPU is unknown, so Slurm's choice of GPUs stays; add --tres-bind=gres/shard:none",
         ),
         ("1", "gres/mps:per_task:1", ""),
     ] {

@@ -145,7 +145,7 @@ fn a_worker_takes_its_place_from_its_launcher() {
         (
             "".into(),
             "RANK=0 WORLD_SIZE=1 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500",
-            "",
+            "found no rank",
         ),
         (
             format!("{open_mpi} OMPI_COMM_WORLD_SIZE=2"),

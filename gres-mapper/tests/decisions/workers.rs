@@ -37,7 +37,18 @@ fn the_launcher_that_knows_its_size_counts() {
             Some("hydra:1:4"),
         ),
         ("LOCAL_RANK=2", Some("local-rank:2:0")),
-        (&format!("LOCAL_RANK=2 {ours}"), None),
+        (
+            &format!("LOCAL_RANK=2 {ours} GPU_REMAP_UNDO=LOCAL_RANK@2@%"),
+            None,
+        ),
+        (
+            &format!("LOCAL_RANK=2 {ours} GPU_REMAP_UNDO=LOCAL_RANK@0@%"),
+            Some("local-rank:2:0"),
+        ),
+        (
+            &format!("LOCAL_RANK=2 LOCAL_WORLD_SIZE=1 {ours} GPU_REMAP_UNDO=LOCAL_WORLD_SIZE@1@%"),
+            Some("local-rank:2:0"),
+        ),
         (
             &format!("LOCAL_RANK=2 LOCAL_WORLD_SIZE=3 {ours}"),
             Some("torchrun:2:3"),
