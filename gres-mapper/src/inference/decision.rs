@@ -99,7 +99,7 @@ impl Process {
                 .bound_gpus
                 .as_ref()
                 .map_or(step.gpus.len(), Vec::len);
-            if self.lacks_rank_for(request) && gpus > 1 {
+            if self.lacks_rank_for(request) && gpus > 1 && !overrides.keeps_variables {
                 start.warnings.push(format!(
                     "exec found no rank, so the program keeps all {gpus} GPUs; to give each run one GPU, use \
                      'gpu-remap exec --claim -- PROGRAM', or start the runs with srun, mpirun or torchrun"
