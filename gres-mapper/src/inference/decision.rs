@@ -89,6 +89,10 @@ impl Process {
         let mode = plan
             .as_ref()
             .map_or(resolve_without_node(request, &step), |plan| plan.mode);
+        let has_chosen = overrides.keeps_variables
+            || plan
+                .as_ref()
+                .is_ok_and(|plan| plan.user_selection.is_some());
         let mut outcome = decide_task(request, mode, &step, &overrides, plan, &task).outcome;
         if self.is_mapped_with(request) {
             outcome = Outcome::Start(Start::default());
@@ -99,7 +103,7 @@ impl Process {
                 .bound_gpus
                 .as_ref()
                 .map_or(step.gpus.len(), Vec::len);
-            if self.lacks_rank_for(request) && gpus > 1 && !overrides.keeps_variables {
+            if self.lacks_rank_for(request) && gpus > 1 && !has_chosen {
                 start.warnings.push(format!(
                     "exec found no rank, so the program keeps all {gpus} GPUs; to give each run one GPU, use \
                      'gpu-remap exec --claim -- PROGRAM', or start the runs with srun, mpirun or torchrun"
