@@ -127,6 +127,8 @@ def test_it_works_under_each_launcher(lab):
     ]:
         result = job(cluster, script, "-n8 --gpus=4")
         assert used(cluster, result) == HELD and not result.messages, script
+    brief = f"mpirun.mpich -np 4 {CLAIM} -- printenv SLURM_STEP_GPUS : -np 4 true"
+    assert sorted(map(int, job(cluster, brief, "-n8 --gpus=4").out.split())) == HELD
     outside = cluster.run(f"export SLURM_PROCID=0; rm report*; {loop(16, f'{CLAIM}=2 together 16')}; wait; cat report*")
     assert used(cluster, outside) == sorted([*range(8)] * 2)
 

@@ -2,8 +2,9 @@
 //!
 //! Each run locks one byte of an empty file that is private to its user. The kernel keeps such a lock through `exec`,
 //! gives it to no child, and frees it when the process ends. A hash of the job and the GPU says where that GPU's bytes
-//! start. Runs that see the same counts try the same byte, so only one succeeds and the others count again.
+//! start. Runs that choose the same GPU try the same byte, so only one succeeds and the others count again.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::io;
@@ -28,7 +29,7 @@ const LONG_PAUSE: Duration = Duration::from_secs(2);
 const FIRST_DESCRIPTOR: i32 = 100;
 
 /// Claims the least-used of `gpus` until this process ends, and waits until that GPU has fewer runs than `limit`.
-/// Only runs with the same `scope` count. Returns the GPU's position, and the run's number on that GPU.
+/// Only runs with the same `scope` count. Of equal GPUs, it takes the first. Returns the GPU's position, and the run's number on that GPU.
 pub fn claim(
     scope: impl Hash,
     gpus: &[impl Hash],
@@ -52,7 +53,7 @@ pub fn claim(
             Some(queue) => queue,
             None => queue.insert(join_queue(
                 &directory.join("queue"),
-                offset((&starts, limit)),
+                offset((BTreeSet::from_iter(&starts), limit)),
             )?),
         };
         match turn {

@@ -37,7 +37,10 @@ pub fn take(
     if process.worker.is_none() {
         here.cpus.launchers = process.cpus_for_runs(&here);
     }
-    let gpus = process.claimable_gpus(&here)?;
+    let mut gpus = process.claimable_gpus(&here)?;
+    // Among equal GPUs, each rank prefers another one. So ranks also spread if some end before others start.
+    let preferred = process.local_rank() % gpus.len();
+    gpus.rotate_left(preferred);
     let identities: Vec<_> = gpus.iter().map(|gpu| &gpu.identity).collect();
     // The runs that a run starts count only among themselves, or they would wait for their parent.
     let scope =
