@@ -262,3 +262,18 @@ def test_a_container_with_its_own_pids(lab, apptainer):
     program = f"{apptainer}/bin/apptainer -s exec --pid -B /opt/nvidia,/proc/driver /srv/image /opt/nvidia/{HOLD}"
     remedy = fault(cluster, "-n4 --gpus=4", f"srun {program}", 4, "4 processes use GPU 1")
     assert_cured(cluster, "-n4 --gpus=4", line(remedy, program))
+
+
+@any_release
+@thorough
+def test_it_asks_nvidia_smi_where_only_that_finds_nvml(cluster):
+    cluster.run(
+        """library=$(ldconfig -p | awk '/libnvidia-ml.so.1/ {print $NF; exit}'); mkdir /opt/hidden; cp -L $library /opt/hidden
+        printf '#!/bin/sh\\nLD_LIBRARY_PATH=/opt/hidden exec %s "$@"' $(command -v nvidia-smi) >/opt/hidden/nvidia-smi; chmod 755 /opt/hidden/*
+        mkdir /opt/broken; echo >/opt/broken/libnvidia-ml.so.1""",
+        root=True,
+    )
+    with running(cluster, "-n4 --gpus=4", f"srun {HOLD}", 4) as job:
+        command = f"LD_LIBRARY_PATH=/opt/broken PATH=/opt/hidden:$PATH gpu-remap doctor --json --job {job}"
+        answer = json.loads(cluster.run(command, check=False).out)
+    assert gpus(answer) == [1] * 4 and [gpu["utilization"] for gpu in answer["nodes"][0]["gpus"]] == [90, 0, 0, 0]

@@ -1,9 +1,13 @@
 //! Asks the GPU driver which processes use each GPU. This opens no context on a GPU.
 
+use std::process::Command;
+
 use gres_mapper::{Gpu, Vendor};
 use node_probe::Probe;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
+
+use crate::subprocess::output_of;
 
 /// One GPU, as its driver reports it.
 pub struct GpuUse<'a> {
@@ -19,9 +23,11 @@ pub fn ask<'a>(probe: &Probe, gpus: &[&'a Gpu], pids: &[u32]) -> Result<Vec<GpuU
     if gpus.first().is_some_and(|gpu| gpu.vendor == Vendor::Nvidia) {
         let all = crate::nvml::load()
             .and_then(|nvml| gpus.iter().map(|gpu| from_nvml(&nvml, gpu, pids)).collect());
-        return all.map_err(|error| match error {
-            NvmlError::LibloadingError(_) => "NVML is not installed".to_owned(),
-            error => format!("NVML fails ({error})"),
+        return all.or_else(|error| match error {
+            NvmlError::LibloadingError(_) => {
+                from_nvidia_smi(gpus, pids).ok_or("NVML is not installed".to_owned())
+            }
+            error => Err(format!("NVML fails ({error})")),
         });
     }
     let from_kernel = |gpu: &&'a Gpu| {
@@ -58,4 +64,27 @@ fn from_nvml<'a>(nvml: &Nvml, gpu: &'a Gpu, pids: &[u32]) -> Result<GpuUse<'a>, 
             .collect(),
         utilization: device.utilization_rates().ok().map(|rates| rates.gpu),
     })
+}
+
+/// For a node whose `nvidia-smi` finds NVML in a directory that the loader does not search.
+fn from_nvidia_smi<'a>(gpus: &[&'a Gpu], pids: &[u32]) -> Option<Vec<GpuUse<'a>>> {
+    let ask = |query| {
+        output_of(Command::new("nvidia-smi").args([query, "--format=csv,noheader,nounits"]))
+    };
+    let users = ask("--query-compute-apps=gpu_uuid,pid")?.out;
+    let percents = ask("--query-gpu=uuid,utilization.gpu")?.out;
+    let use_of = |gpu: &&'a Gpu| {
+        let start = format!("{}, ", gpu.uuid.as_ref()?);
+        let is_user = |pid: &u32| users.lines().any(|line| line == format!("{start}{pid}"));
+        // If nvidia-smi fails, it prints no row for the GPU.
+        let percent = percents
+            .lines()
+            .find_map(|line| line.strip_prefix(&start))?;
+        Some(GpuUse {
+            gpu,
+            pids: pids.iter().copied().filter(is_user).collect(),
+            utilization: percent.parse().ok(),
+        })
+    };
+    gpus.iter().map(use_of).collect()
 }
