@@ -35,6 +35,11 @@ pub fn output_of(command: &mut Command) -> Option<Output> {
     printed.ok()
 }
 
+/// Like [`output_of`], for only the standard output.
+pub fn answer_of(program: &str, arguments: &[&str]) -> Option<String> {
+    Some(output_of(Command::new(program).args(arguments))?.out)
+}
+
 fn text_of(mut pipe: impl Read) -> String {
     let mut bytes = Vec::new();
     let _ = pipe.read_to_end(&mut bytes);

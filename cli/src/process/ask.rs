@@ -1,17 +1,12 @@
 //! What only Slurm's own commands can tell a task. One task on a node asks, and only if the variables do not tell.
 
 use std::net::ToSocketAddrs;
-use std::process::Command;
 
 use gres_mapper::inference::Process;
 use gres_mapper::{Environment, FirstNode, GresSet};
 
 use crate::rendezvous::meet;
-use crate::subprocess::output_of;
-
-fn answer_of(program: &str, arguments: &[&str]) -> Option<String> {
-    Some(output_of(Command::new(program).args(arguments))?.out)
-}
+use crate::subprocess::answer_of;
 
 /// The job's GRES indices on this node. For a heterogeneous job, `scontrol` lists every component.
 pub(super) fn jobs_gpus(env: &Environment) -> Option<GresSet> {

@@ -93,10 +93,11 @@ impl Process {
             || plan
                 .as_ref()
                 .is_ok_and(|plan| plan.user_selection.is_some());
-        let mut outcome = decide_task(request, mode, &step, &overrides, plan, &task).outcome;
-        if self.is_mapped_with(request) {
-            outcome = Outcome::Start(Start::default());
-        }
+        let mut outcome = if self.is_mapped_with(request) {
+            Outcome::Start(Start::default())
+        } else {
+            decide_task(request, mode, &step, &overrides, plan, &task).outcome
+        };
         if let Outcome::Start(start) = &mut outcome {
             start.changes.splice(..0, self.restored.clone());
             let gpus = overrides
@@ -241,9 +242,7 @@ impl Process {
     }
 
     pub(super) fn without_leftovers(&self) -> Environment {
-        let mut env = self.env.clone();
-        env.apply(&leftovers(&self.env));
-        env
+        self.env.with(&leftovers(&self.env))
     }
 
     /// Describes process `rank` of `size` processes that divide `shared_gpus` among themselves.

@@ -1,13 +1,11 @@
 //! Asks the GPU driver which processes use each GPU. This opens no context on a GPU.
 
-use std::process::Command;
-
 use gres_mapper::{Gpu, Vendor};
 use node_probe::Probe;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
-use crate::subprocess::output_of;
+use crate::subprocess::answer_of;
 
 /// One GPU, as its driver reports it.
 pub struct GpuUse<'a> {
@@ -68,11 +66,9 @@ fn from_nvml<'a>(nvml: &Nvml, gpu: &'a Gpu, pids: &[u32]) -> Result<GpuUse<'a>, 
 
 /// For a node whose `nvidia-smi` finds NVML in a directory that the loader does not search.
 fn from_nvidia_smi<'a>(gpus: &[&'a Gpu], pids: &[u32]) -> Option<Vec<GpuUse<'a>>> {
-    let ask = |query| {
-        output_of(Command::new("nvidia-smi").args([query, "--format=csv,noheader,nounits"]))
-    };
-    let users = ask("--query-compute-apps=gpu_uuid,pid")?.out;
-    let percents = ask("--query-gpu=uuid,utilization.gpu")?.out;
+    let ask = |query| answer_of("nvidia-smi", &[query, "--format=csv,noheader,nounits"]);
+    let users = ask("--query-compute-apps=gpu_uuid,pid")?;
+    let percents = ask("--query-gpu=uuid,utilization.gpu")?;
     let use_of = |gpu: &&'a Gpu| {
         let start = format!("{}, ", gpu.uuid.as_ref()?);
         let is_user = |pid: &u32| users.lines().any(|line| line == format!("{start}{pid}"));

@@ -151,6 +151,7 @@ fn fill(report: &mut NodeReport, job: &str, probe: &Probe) -> Result<(), Error> 
     let mut steps: BTreeMap<&str, Vec<&JobProcess>> = BTreeMap::new();
     all.values()
         .for_each(|process| steps.entry(&process.step).or_default().push(process));
+    let online_cpus = probe.online_cpus().len() as usize;
     for (name, members) in steps {
         let step = StepOnNode {
             here: &here,
@@ -163,7 +164,7 @@ fn fill(report: &mut NodeReport, job: &str, probe: &Probe) -> Result<(), Error> 
                 .collect(),
             has_idle_gpu: report.gpus.iter().any(|gpu| gpu.processes == 0),
             asked_driver: report.asked_driver,
-            online_cpus: probe.online_cpus().len() as usize,
+            online_cpus,
         };
         let facts = step.facts();
         let slow = if step.users.is_empty() {

@@ -1,14 +1,13 @@
 //! The processes of a job on this node.
 
 use std::collections::BTreeMap;
-use std::process::Command;
 
 use gres_mapper::inference::Worker;
 use gres_mapper::{CpuSet, Environment};
 use node_probe::affinity;
 
 use crate::process::origin::{environment_of, parent};
-use crate::subprocess::output_of;
+use crate::subprocess::answer_of;
 
 pub struct JobProcess {
     pub pid: u32,
@@ -36,10 +35,10 @@ impl JobProcess {
 /// By PID, without those of doctor's `own_step`. `None` if `scontrol` does not answer.
 pub fn list(job: &str, node: &str, own_step: &str) -> Option<BTreeMap<u32, JobProcess>> {
     // The columns are PID, JOBID, STEPID, LOCALID and GLOBALID. Only a task's first process has the last two.
-    let answer = output_of(Command::new("scontrol").args(["listpids", job, node]))?;
+    let answer = answer_of("scontrol", &["listpids", job, node])?;
     let mut processes = BTreeMap::new();
     let mut task_ranks = BTreeMap::new();
-    for line in answer.out.lines() {
+    for line in answer.lines() {
         let &[pid, _, step, _, rank] = line.split_whitespace().collect::<Vec<_>>().as_slice()
         else {
             continue;
